@@ -71,16 +71,37 @@ func NewPair(options PairOptions) (*Pair, error) {
 // Connect joins two namespaces by hostN (10.200.N.1, fd00:200:N::1) and clientN, where N is number.
 // The pair lasts as long as both namespaces do.
 func Connect(host, client *Namespace, number uint8, options PairOptions) (*Pair, error) {
-	p := &Pair{
+	p := newPair(host, client, number, options)
+	if err := p.create(); err != nil {
+		return nil, fmt.Errorf("make the veth pair %s and %s: %w", p.Host.Name, p.Client.Name, err)
+	}
+	return p, nil
+}
+
+// Adopt makes pair 0 of two devices that are down and wired to each other. It renames them.
+func Adopt(host *Namespace, hostDevice string, client *Namespace, clientDevice string) (*Pair, error) {
+	p := newPair(host, client, 0, PairOptions{})
+	if err := errors.Join(p.Host.adopt(hostDevice), p.Client.adopt(clientDevice)); err != nil {
+		return nil, err
+	}
+	return p, p.configure()
+}
+
+func (e *End) adopt(device string) error {
+	link, err := e.Netlink.LinkByName(device)
+	if err != nil {
+		return fmt.Errorf("%s: %w", device, err)
+	}
+	return errors.Join(e.Netlink.LinkSetHardwareAddr(link, e.MAC), e.Netlink.LinkSetName(link, e.Name))
+}
+
+func newPair(host, client *Namespace, number uint8, options PairOptions) *Pair {
+	return &Pair{
 		Host:    newEnd(host, "host", number, 1),
 		Client:  newEnd(client, "client", number, 2),
 		number:  int(number),
 		options: options,
 	}
-	if err := p.create(); err != nil {
-		return nil, fmt.Errorf("make the veth pair %s and %s: %w", p.Host.Name, p.Client.Name, err)
-	}
-	return p, nil
 }
 
 func newEnd(namespace *Namespace, role string, number, side uint8) End {
@@ -116,7 +137,14 @@ func (p *Pair) create() error {
 	if err := p.Host.Netlink.LinkAdd(veth); err != nil {
 		return err
 	}
+	return p.configure()
+}
+
+func (p *Pair) configure() error {
 	if err := errors.Join(p.Host.raise(), p.Client.raise()); err != nil {
+		return err
+	}
+	if err := errors.Join(p.Host.awaitCarrier(), p.Client.awaitCarrier()); err != nil {
 		return err
 	}
 	for _, addr := range []netip.Addr{p.Client.IPv4, p.Client.IPv6} {
@@ -155,6 +183,16 @@ func (e *End) raise() error {
 		e.AddAddress(netip.PrefixFrom(e.IPv4, 24)),
 		e.AddAddress(netip.PrefixFrom(e.IPv6, 64)),
 	)
+}
+
+func (e *End) awaitCarrier() error {
+	for deadline := time.Now().Add(stallLimit); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		link, err := e.Link()
+		if err != nil || link.Attrs().RawFlags&unix.IFF_RUNNING != 0 {
+			return err
+		}
+	}
+	return fmt.Errorf("%s has no carrier", e.Name)
 }
 
 func (e *End) introduce(peer *End) error {

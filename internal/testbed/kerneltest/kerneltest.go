@@ -50,7 +50,7 @@ func unavailable(tb testing.TB, what string, why error) {
 }
 
 // InVM reports whether the test runs in a guest of make test-kernels, which is slow and has
-// virtio_net, VLAN, bond and WireGuard devices.
+// virtio_net, VLAN, bond and WireGuard devices. Tests that need those take the build tag vm.
 func InVM() bool { return os.Getenv("WEIR_VM") == "1" }
 
 func check(tb testing.TB, err error) {
