@@ -46,6 +46,6 @@ func FromRate(rate, burst string) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	limit := &Limit{Packets: bucket, IPv4Prefix: 32, IPv6Prefix: 64}
+	limit := &Limit{Packets: bucket, IPv4Prefix: sourceLevel.v4, IPv6Prefix: sourceLevel.v6}
 	return &Policy{Rules: []Rule{{Name: "all", PerSource: limit, Cost: 1}}, Tables: DefaultTables()}, nil
 }

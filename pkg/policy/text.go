@@ -23,3 +23,27 @@ func quote(text string) string {
 	}
 	return strconv.Quote(text)
 }
+
+// joinWords returns "a, b and c".
+func joinWords(words []string, conjunction string) string {
+	if len(words) < 2 {
+		return strings.Join(words, "")
+	}
+	return strings.Join(words[:len(words)-1], ", ") + " " + conjunction + " " + words[len(words)-1]
+}
+
+// counted returns "1 entry" or "2 entries".
+func counted(count uint64, one, many string) string {
+	if count == 1 {
+		return "1 " + one
+	}
+	return FormatCount(count) + " " + many
+}
+
+func stringsOf[T interface{ String() string }](values []T) []string {
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = value.String()
+	}
+	return texts
+}
