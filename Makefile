@@ -33,14 +33,14 @@ bench:
 
 generate:
 	@scripts/install.sh generate
-	go generate .
+	go generate ./...
 
 lint: $(GOLANGCI)
 	@scripts/install.sh lint
 	go vet -tags vm $(LINT_PACKAGES)
 	$(GOLANGCI) run $(LINT_PACKAGES)
-	git ls-files -z '*.c' '*.h' | xargs -0 -r clang-format-19 --dry-run --Werror
-	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+	find . -name '*.[ch]' -exec clang-format-19 --dry-run --Werror {} +
+	find . -name '*.sh' -exec shellcheck .ci/run {} +
 
 check-generated:
 	@scripts/install.sh generate
