@@ -111,7 +111,7 @@ func Attach(names []string, mode Mode, programs Programs) (notes []string, err e
 				return err
 			}
 		}
-		if err := t.settle((*device).hooked); err != nil {
+		if err := t.settle(p.named, (*device).hooked); err != nil {
 			return err
 		}
 		for _, d := range t.devices {
@@ -146,11 +146,21 @@ func (t *transaction) protect(d *device, mode Mode, covered bool) error {
 	return t.place(d, fallback, false)
 }
 
+// rest moves a device that is already covered to tc. The new hook stands by
+// from the start, so no packet meets its program before the others change.
+func (t *transaction) rest(d *device) error {
+	if !d.has(TC) {
+		if err := t.place(d, TC, true); err != nil {
+			return err
+		}
+	}
+	return t.move(d, TC)
+}
+
 // move leaves a protected device with one hook, in the given mode. The new
 // hook goes on before the old one comes off, so there is no gap.
 func (t *transaction) move(d *device, mode Mode) error {
-	has := func(m Mode) bool { return slices.ContainsFunc(d.hooks, func(h Hook) bool { return h.Mode == m }) }
-	if !has(mode) && mode.isXDP() && (has(Native) || has(Generic)) {
+	if !d.has(mode) && mode.isXDP() && (d.has(Native) || d.has(Generic)) {
 		// Native and generic exclude each other, so tc holds the interface meanwhile.
 		notes := t.notes
 		if err := t.move(d, TC); err != nil {
@@ -158,7 +168,7 @@ func (t *transaction) move(d *device, mode Mode) error {
 		}
 		t.notes = notes
 	}
-	if !has(mode) {
+	if !d.has(mode) {
 		if err := t.place(d, mode, d.hooks[0].Variant.Standby); err != nil {
 			return err
 		}
@@ -244,13 +254,14 @@ func (t *transaction) placeFilter(d *device, h Hook) error {
 	return nil
 }
 
-// settle wakes or rests each hook that stays, to suit the layers below it.
-func (t *transaction) settle(protected func(*device) bool) error {
+// settle wakes or rests the hooks that stay on or above the changed devices,
+// to suit the layers below them.
+func (t *transaction) settle(changed []*device, protected func(*device) bool) error {
 	var steps []step
 	for _, d := range t.devices {
 		for _, h := range d.hooks {
 			standby := d.cover(protected).full()
-			if !protected(d) || standby == h.Variant.Standby {
+			if !protected(d) || standby == h.Variant.Standby || !d.restsOn(changed) {
 				continue
 			}
 			s, err := t.replace(h, standby)

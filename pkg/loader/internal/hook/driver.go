@@ -3,6 +3,7 @@ package hook
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/safchain/ethtool"
@@ -73,6 +74,18 @@ type Obstacle struct {
 	Command string // removes it; empty if no command can
 }
 
+// Summarise returns the causes, and a command if one would remove them all.
+func Summarise(obstacles []Obstacle) (causes []string, command string) {
+	var commands []string
+	for _, o := range obstacles {
+		causes, commands = append(causes, o.Cause), append(commands, o.Command)
+	}
+	if slices.Contains(commands, "") {
+		return causes, ""
+	}
+	return causes, strings.Join(commands, " && ")
+}
+
 func (nic NIC) obstacles(name string, mtu int, kernel Kernel) []Obstacle {
 	need, known := driverNeeds[nic.Driver]
 	if !known {
@@ -126,19 +139,14 @@ func (d *device) explainRefusal(r *refusal) error {
 		return e
 	}
 	kernel, _ := RunningKernel()
-	causes, commands := []string{r.Error()}, []string(nil)
-	for _, o := range nic.obstacles(d.Name, d.MTU, kernel) {
-		causes = append(causes, o.Cause)
-		if o.Command != "" {
-			commands = append(commands, o.Command)
-		}
-	}
+	causes, command := Summarise(nic.obstacles(d.Name, d.MTU, kernel))
+	causes = append([]string{r.Error()}, causes...)
 	if len(causes) == 1 && r.reason == "" {
 		causes = append(causes, "dmesg may say why")
 	}
 	e.cause = fmt.Sprintf("the %s driver refuses native XDP (%s)", nic.Driver, strings.Join(causes, "; "))
-	if len(commands) > 0 {
-		e.fix = fmt.Sprintf("; for native mode, run: %s && weir attach %s --mode native", strings.Join(commands, " && "), quote(d.Name))
+	if command != "" {
+		e.fix = fmt.Sprintf("; for native mode, run: %s && weir attach %s --mode native", command, quote(d.Name))
 	}
 	return e
 }

@@ -103,7 +103,7 @@ func (n *network) vethObstacles(d *device, nic NIC) []Obstacle {
 
 func (d *device) hasNativeXDP(driver string) bool {
 	// These run XDP without always advertising it.
-	if _, known := driverNeeds[driver]; known || driver == "tun" {
+	if _, known := driverNeeds[driver]; known || (driver == "tun" && d.EncapType == "ether") {
 		return true
 	}
 	if advertised, known := d.advertisesXDP(); known {

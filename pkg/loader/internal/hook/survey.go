@@ -35,6 +35,10 @@ type device struct {
 
 func (d *device) hooked() bool { return len(d.hooks) > 0 }
 
+func (d *device) has(mode Mode) bool {
+	return slices.ContainsFunc(d.hooks, func(h Hook) bool { return h.Mode == mode })
+}
+
 // Dump repeats a netlink dump that a concurrent change interrupted.
 func Dump[T any](dump func() ([]T, error)) (items []T, err error) {
 	for range 20 {

@@ -12,22 +12,34 @@ func Swap(hooks []Hook, programs Programs) error {
 	_, err := transact(programs, func(t *transaction) error {
 		var steps []step
 		for _, d := range t.devicesOf(hooks) {
-			if !d.hooked() {
-				return fmt.Errorf("%s: weir's program was removed during the change; try again", quote(d.Name))
-			}
-			s, err := t.replace(d.hooks[0], d.cover((*device).hooked).full())
+			swap, err := t.swap(d)
 			if err != nil {
 				return err
 			}
-			leftovers, err := t.removeAll(d.hooks[1:])
-			if err != nil {
-				return err
-			}
-			steps = append(append(steps, s), leftovers...)
+			steps = append(steps, swap...)
 		}
 		return t.run(steps...)
 	})
 	return err
+}
+
+func (t *transaction) swap(d *device) ([]step, error) {
+	if !d.hooked() {
+		return nil, fmt.Errorf("%s: weir's program was removed during the change; try again", quote(d.Name))
+	}
+	covered := d.cover((*device).hooked).full()
+	if covered {
+		// It is still in XDP only if the devices were stacked after attaching.
+		if err := t.rest(d); err != nil {
+			return nil, err
+		}
+	}
+	s, err := t.replace(d.hooks[0], covered)
+	if err != nil {
+		return nil, err
+	}
+	leftovers, err := t.removeAll(d.hooks[1:])
+	return append([]step{s}, leftovers...), err
 }
 
 // Detach removes the hooks, all or none. It calls programs only to wake an
@@ -40,11 +52,9 @@ func Detach(hooks []Hook, programs Programs) error {
 			return partialCoverError(d, c, fmt.Sprintf("run: weir detach %[1]s %[2]s, or: weir detach %[1]s %[3]s",
 				words(namesOf(leaving)), words(c.by), quote(d.Name)))
 		}
-		if err := t.settle(stays); err != nil {
+		if err := t.settle(leaving, stays); err != nil {
 			return err
 		}
-		// Upper devices go first: XDP on one pins the programs below it.
-		slices.SortStableFunc(leaving, func(a, b *device) int { return b.height() - a.height() })
 		var doomed []Hook
 		for _, d := range leaving {
 			doomed = append(doomed, d.hooks...)
@@ -70,6 +80,7 @@ func (t *transaction) removeAll(hooks []Hook) ([]step, error) {
 }
 
 // devicesOf returns each hook's device once, without those since deleted.
+// Upper devices come first, because XDP on one pins the programs below it.
 func (n *network) devicesOf(hooks []Hook) []*device {
 	var devices []*device
 	for _, h := range hooks {
@@ -77,5 +88,6 @@ func (n *network) devicesOf(hooks []Hook) []*device {
 			devices = append(devices, d)
 		}
 	}
+	slices.SortStableFunc(devices, func(a, b *device) int { return b.height() - a.height() })
 	return devices
 }
