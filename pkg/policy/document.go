@@ -11,11 +11,14 @@ import (
 	"github.com/agnivade/levenshtein"
 	"go.yaml.in/yaml/v4"
 	"go.yaml.in/yaml/v4/plugin/loaderlimits"
+	"golang.org/x/text/runes"
+	"golang.org/x/text/transform"
 )
 
 const (
 	maxProblems  = 100
 	maxYAMLDepth = 32
+	maxValues    = 250_000
 )
 
 // document reads YAML nodes, and gathers what is wrong with them so that all is reported at once.
@@ -46,9 +49,27 @@ func (d *document) warn(node *yaml.Node, format string, args ...any) {
 	d.warnings = append(d.warnings, d.problemAt(node, format, args...))
 }
 
+// countValues counts the marks that can begin a YAML value. Each value costs the YAML library
+// hundreds of bytes, so a file's size alone does not bound its memory.
+func countValues(text []byte) (count int) {
+	for i, b := range text {
+		if b == ',' || b == '[' || b == '{' || b == '?' || (b == '-' || b == ':') && i+1 < len(text) && text[i+1] <= ' ' {
+			count++
+		}
+	}
+	return count
+}
+
 // root returns the top node of the only document in text, or nil.
 func (d *document) root(text []byte) *yaml.Node {
-	loader, err := yaml.NewLoader(decoded(bytes.NewReader(text)),
+	// Text pasted from a web page has no-break spaces, which YAML takes for letters.
+	spaces := runes.Map(func(r rune) rune {
+		if r == '\u00a0' {
+			return ' '
+		}
+		return r
+	})
+	loader, err := yaml.NewLoader(transform.NewReader(decoded(bytes.NewReader(text)), spaces),
 		yaml.WithPlugin(loaderlimits.New(loaderlimits.DepthValue(maxYAMLDepth))))
 	var root *yaml.Node
 	for err == nil {
@@ -184,7 +205,7 @@ func (d *document) text(node *yaml.Node, what string) (string, bool) {
 	switch text := strings.TrimSpace(node.Value); {
 	case node.Kind != yaml.ScalarNode:
 		d.fail(node, "%s takes a single value; remove the brackets or the nested lines", what)
-	case node.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(node.Tag, "!!"):
+	case strings.HasPrefix(node.Tag, "!") && !strings.HasPrefix(node.Tag, "!!"):
 		d.fail(node, "%s starts with !, which YAML reads as a tag; nothing can be negated, so remove it or quote the value", what)
 	case text == "":
 		d.fail(node, "%s has no value; give it one, or remove it", what)

@@ -80,7 +80,7 @@ func FuzzReadList(f *testing.F) {
 }
 
 func FuzzUnits(f *testing.F) {
-	for _, seed := range []string{"5/10s", "0.5k/min", "100Mbit/s", "1.5MiB/s", "1h30m"} {
+	for _, seed := range []string{"5/10s", "0.5k/min", "100Mbit/s", "1.5MiB/s", "1h30m", "1\vB"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

@@ -41,6 +41,7 @@ var listForms = []struct{ name, text, want string }{
 	{"counts", "192.0.2.1\t10\n192.0.2.2\t9\n", "192.0.2.1 192.0.2.2"},
 	{"csv", "Blocked, version 1.2\nday,ip\n02.01.2027 12:30:45,\"192.0.2.1\",x\n", "192.0.2.1"},
 	{"semicolon csv", "ip;why\n192.0.2.1;scan\n", "192.0.2.1"},
+	{"semicolon columns", "a;b;192.0.2.0;192.0.2.255\n;192.0.2.9\n", "192.0.2.0/24"},
 	{"records", "Node AB12\nPublished 2024-03-11 13:07:19\nAddress 192.0.2.1 2024-03-12 08:10:51\nNode 12AB\n", "192.0.2.1"},
 	{"start and end", "Start\tEnd\n192.0.2.0\t192.0.2.255\t24\t-\n", "192.0.2.0/24"},
 	{"ipset", "create s bitmap:ip range 192.0.0.0-192.0.255.255\nadd s 192.0.2.0/25 timeout 5\n", "192.0.2.0/25"},
@@ -70,6 +71,9 @@ func TestBadLists(t *testing.T) {
 	for text, want := range map[string]string{
 		"":                                    "holds no address",
 		"# nothing\ncreate s hash:ip\n":       "holds no address",
+		"192.0.2.1 5\nno address 7\n":         "list:2:1:",
+		"x2001:db8::1 y":                      "list:1:1:",
+		"a 192.0.2.1\nb http://192.0.2.2/\n":  "list:2:3:",
 		`{"asn":1}`:                           "holds no address",
 		"192.0.2.1\r\n192.0.2":                `list:2:1: "192.0.2" is not a whole address`,
 		"add s 192.0.2.1\nadd s 19":           "list:2:7:",

@@ -18,8 +18,11 @@ var (
 	errException  = errors.New("is an exception, which a list cannot hold; remove the line and put the address under allow")
 	errIncomplete = errors.New("is not a whole address; if the file was cut off, fetch it again, and otherwise correct or remove the line")
 
+	buriedAddress = regexp.MustCompile(`\d\.\d+\.\d+\.\d|[[:xdigit:]]{4}:[[:xdigit:]]*:`)
 	labelledRange = regexp.MustCompile(`:\d+\.[\d.]+-[\d.]+\s*$`)
 )
+
+const hexDigits = "0123456789abcdefABCDEF"
 
 const (
 	separator = 1 + iota
@@ -84,6 +87,9 @@ func wholeLines(data []byte, atEOF bool) (int, []byte, error) {
 }
 
 func (t *textReader) readLine(line string) {
+	if t.takeBare(line) {
+		return
+	}
 	line = plainSpaces(line)
 	var first, suspect field
 	column := 0
@@ -102,7 +108,7 @@ func (t *textReader) readLine(line string) {
 			t.reject(f, errException)
 			return
 		}
-		if column == t.lastColumn && beginsAddress(f.text) {
+		if column == t.lastColumn && beginsAddress(f.text) || buriedIn(f.text) {
 			suspect = f
 		}
 	}
@@ -117,10 +123,29 @@ func (t *textReader) readLine(line string) {
 	switch {
 	case suspect.text != "":
 		t.reject(suspect, errIncomplete)
-	case column == 1 && (t.found || strings.Contains(first.text, ".")):
-		// A lone word can be a heading only at the top.
+	case t.found && t.lastColumn == 0, column == 1 && (t.found || strings.Contains(first.text, ".")):
+		// Words are a heading at the top, or part of a record whose address has a label too.
 		t.reject(first, errNotAddress)
 	}
+}
+
+// takeBare is a short cut for the line of a long list, which is nearly always an entry and nothing else.
+func (t *textReader) takeBare(line string) bool {
+	for i := range len(line) {
+		if b := line[i]; (b < '.' || b > ':') && !isHex(b) {
+			return false
+		}
+	}
+	if line == "" {
+		return true
+	}
+	entry, err := parseEntry(line)
+	if err != nil || t.checkWidth(entry) != nil {
+		return false
+	}
+	t.found, t.lastColumn = true, 0
+	t.take(entry)
+	return true
 }
 
 func (t *textReader) reject(f field, err error) {
@@ -204,7 +229,8 @@ func (f field) end() int { return f.start + len(f.text) }
 
 // nextField returns the first column at or after from. It is empty at a comment or the end of the line.
 func nextField(line string, from int) field {
-	for from < len(line) && byteKinds[line[from]] == separator {
+	// A semicolon that touches the column before it separates, as in a spreadsheet's export.
+	for from < len(line) && (byteKinds[line[from]] == separator || line[from] == ';' && from > 0 && line[from-1] > ' ') {
 		from++
 	}
 	if strings.HasPrefix(line[from:], "//") {
@@ -237,12 +263,13 @@ func entryIn(f field) (field, bool) {
 	if isAddressShaped(f.text) {
 		return f, true
 	}
-	for _, colon := range []int{strings.IndexByte(f.text, ':'), strings.LastIndexByte(f.text, ':')} {
-		if isAddressShaped(f.text[colon+1:]) {
-			return field{f.text[colon+1:], f.start + colon + 1}, true
-		}
+	label, rest, _ := strings.Cut(f.text, ":")
+	// What ends like a group of an IPv6 address is no label, but part of a damaged address.
+	if isAddressShaped(rest) && (strings.Contains(rest, ".") || len(label)-len(strings.TrimRight(label, hexDigits)) < 4) {
+		return field{rest, f.end() - len(rest)}, true
 	}
-	return f, false
+	rest = f.text[strings.LastIndexByte(f.text, ':')+1:]
+	return field{rest, f.end() - len(rest)}, isAddressShaped(rest)
 }
 
 // isAddressShaped reports whether text can only be meant as an entry, though perhaps a malformed one.
@@ -267,9 +294,14 @@ func isAddressShaped(text string) bool {
 // beginsAddress reports whether text could be an entry that was cut off or mistyped.
 func beginsAddress(text string) bool {
 	if group, _, ok := strings.Cut(text, ":"); ok && len(group) == 4 {
-		return strings.Trim(group, "0123456789abcdefABCDEF") == ""
+		return strings.Trim(group, hexDigits) == ""
 	}
 	return isDigit(text[0]) && (len(text) <= 3 || strings.Contains(text, "."))
+}
+
+// buriedIn reports whether text has an address inside it, as a URL or coloured output may.
+func buriedIn(text string) bool {
+	return strings.ContainsAny(text, ".:") && buriedAddress.MatchString(text)
 }
 
 func isDigit(b byte) bool { return '0' <= b && b <= '9' }

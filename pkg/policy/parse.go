@@ -46,8 +46,9 @@ func readPolicyFile(path string) ([]byte, error) {
 // Parse reads the text of a policy, which messages call name, and the lists that it names.
 // An error is of type [Problems] and holds every mistake, up to a hundred.
 func Parse(name string, text []byte, options Options) (*Policy, []Warning, error) {
-	if len(text) > MaxFileSize {
-		return nil, nil, Problems{{File: name, Message: "the policy is larger than 4 MiB; move long lists to files, and name them as {file: list.txt}"}}
+	if len(text) > MaxFileSize || countValues(text) > maxValues {
+		return nil, nil, Problems{{File: name, Message: "the policy is larger than 4 MiB or 250,000 values; " +
+			"move long lists to files, and name them as {file: list.txt}"}}
 	}
 	p := parser{document: document{name: name}, Options: options, room: MaxEntries}
 	policy := p.policy(p.root(text))

@@ -95,6 +95,10 @@ func (p *parser) readSource(source *Source, path string, skipPrivate bool, node 
 	defer file.Close()
 
 	var builder SetBuilder
+	if info, err := file.Stat(); err == nil {
+		// Growing costs a fifth of the time of a long list. A line of IPv4 takes about 14 bytes.
+		builder.v4 = make([]Range4, 0, min(info.Size()/14, int64(p.room)))
+	}
 	var examples []string
 	list := listReader{name: path, ListOptions: ListOptions{Where: source.Where, Force: p.Force}, room: p.room}
 	list.add = func(entry Range) {

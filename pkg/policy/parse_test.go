@@ -72,7 +72,7 @@ func TestEveryKey(t *testing.T) {
 		}},
 		Tables: Tables{1 << 10, DefaultTables().Regulars, 1 << 27},
 	}
-	for _, text := range append(savedForms(t, everyKey), "# caf\xe9\n---\n"+everyKey+"---\n", string(want.Format())) {
+	for _, text := range append(savedForms(t, everyKey), strings.ReplaceAll(everyKey, " ", "\u00a0"), "# caf\xe9\n---\n"+everyKey+"---\n", string(want.Format())) {
 		if got := mustParse(t, text); !reflect.DeepEqual(got, want) {
 			t.Errorf("%q reads as\n%s", text, got.Format())
 		}
@@ -127,6 +127,7 @@ func TestBadPolicies(t *testing.T) {
 		"deny:\n- !192.0.2.1\n":            "nothing can be negated",
 		"deny:\n- ! 192.0.2.1\n":           "nothing can be negated",
 		"tables: {sources: 17M}":           "write 1k to 16M",
+		strings.Repeat("a,", maxValues+1):  "250,000 values",
 		aliasBomb():                        "aliases make the policy larger",
 		strings.Repeat("[", 1000):          "bad YAML",
 		strings.Repeat(" ", MaxFileSize+1): "larger than 4 MiB",

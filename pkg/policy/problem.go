@@ -2,9 +2,9 @@ package policy
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
+	"strconv"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
@@ -23,17 +23,17 @@ type Warning = Problem
 
 // String returns the problem as FILE:LINE:COLUMN: MESSAGE, safe to print.
 func (p Problem) String() string {
-	place := Printable(p.File)
+	place := []string{Printable(p.File)}
 	for _, number := range []int{p.Line, p.Column} {
 		if number > 0 {
-			place += fmt.Sprintf(":%d", number)
+			place = append(place, strconv.Itoa(number))
 		}
 	}
-	return place + ": " + p.Message
+	return strings.Join(place, ":") + ": " + p.Message
 }
 
 // Problems is the error of a file that was refused.
-type Problems []Problem
+type Problems []Problem //nolint:errname // It is used as a list as much as an error.
 
 // Error returns one problem a line.
 func (ps Problems) Error() string {

@@ -47,3 +47,6 @@ func stringsOf[T interface{ String() string }](values []T) []string {
 	}
 	return texts
 }
+
+// squeezed trims text and turns each run of any kind of space into one plain space.
+func squeezed(text string) string { return strings.Join(strings.Fields(text), " ") }

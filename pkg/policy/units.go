@@ -40,7 +40,7 @@ var (
 // It accepts 1/hour to 100M/s.
 func ParseRate(text string) (Rate, error) {
 	fail := failure[Rate]("rate", text)
-	lower := strings.ToLower(strings.TrimSpace(text))
+	lower := strings.ToLower(squeezed(text))
 	if count, ok := strings.CutSuffix(lower, "pps"); ok {
 		lower = count + "/s"
 	}
@@ -54,7 +54,7 @@ func ParseRate(text string) (Rate, error) {
 		return fail(unreadable(text, "100/s, 30/min, 5/10s or 50k/s"))
 	}
 	if !hasPeriod {
-		return fail(fmt.Sprintf("has no unit; write %s/s or %[1]s/min", strings.TrimSpace(text)))
+		return fail(fmt.Sprintf("has no unit; write %s/s or %[1]s/min", squeezed(text)))
 	}
 	per, ok := parsePeriod(period)
 	if !ok {
@@ -79,7 +79,7 @@ func ParseRate(text string) (Rate, error) {
 // It accepts 1kbit/s to 400Gbit/s, and refuses units that could mean either bits or bytes.
 func ParseBandwidth(text string) (Rate, error) {
 	fail := failure[Rate]("bandwidth", text)
-	amount, period, hasPeriod := strings.Cut(strings.TrimSpace(text), "/")
+	amount, period, hasPeriod := strings.Cut(squeezed(text), "/")
 	if strings.HasSuffix(strings.ToLower(amount), "bps") {
 		// tc reads mbps as megabytes, and most people as megabits.
 		amount = amount[:len(amount)-len("bps")] + "b"
@@ -150,7 +150,7 @@ func ParseDuration(text string) (time.Duration, error) { return parseDuration("d
 
 func parseDuration(what, text string) (time.Duration, error) {
 	fail := failure[time.Duration](what, text)
-	rest := strings.ToLower(strings.TrimSpace(text))
+	rest := strings.ToLower(squeezed(text))
 	if _, unit, ok := splitQuantity(rest); ok && unit == "" {
 		return fail(fmt.Sprintf("has no unit; write %ss, %[1]sm or %[1]sh", rest))
 	}
@@ -193,7 +193,7 @@ func splitQuantity(text string) (number, unit string, ok bool) {
 	if len(text) > maxQuantityLength {
 		return "", "", false
 	}
-	parts := quantityPattern.FindStringSubmatch(strings.Join(strings.Fields(text), " "))
+	parts := quantityPattern.FindStringSubmatch(squeezed(text))
 	if parts == nil {
 		return "", "", false
 	}
@@ -243,7 +243,7 @@ func parseBytes(text, suffix string) (size *big.Rat, problem string) {
 
 // parsePeriod reads what follows the slash of a rate: "s", "min" or "10s".
 func parsePeriod(text string) (time.Duration, bool) {
-	if unit, ok := timeUnits[strings.ToLower(strings.TrimSpace(text))]; ok {
+	if unit, ok := timeUnits[strings.ToLower(squeezed(text))]; ok {
 		return unit, true
 	}
 	period, err := ParseDuration(text)
@@ -290,8 +290,9 @@ func formatPeriod(per time.Duration) string {
 		return "min"
 	case time.Hour:
 		return "hour"
+	default:
+		return FormatDuration(per)
 	}
-	return FormatDuration(per)
 }
 
 // FormatCount returns an exact count in the form that [ParseCount] reads, such as 2000 or 10k.
