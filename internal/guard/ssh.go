@@ -98,8 +98,8 @@ func connectedTo(process procfs.Proc) []netip.Addr {
 	if err != nil {
 		return nil
 	}
-	v4, _ := namespace.NetTCP()
-	v6, _ := namespace.NetTCP6()
+	v4, _ := namespace.NetTCP()  //nolint:staticcheck // netlink would see our namespace, not the server's
+	v6, _ := namespace.NetTCP6() //nolint:staticcheck // likewise
 	var addrs []netip.Addr
 	for _, socket := range append(v4, v6...) {
 		if addr, ok := netip.AddrFromSlice(socket.RemAddr); ok && slices.Contains(files, fmt.Sprintf("socket:[%d]", socket.Inode)) {

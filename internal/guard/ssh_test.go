@@ -2,7 +2,6 @@ package guard
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -56,36 +55,27 @@ func TestClientInAnAncestorsEnvironment(t *testing.T) {
 	}
 }
 
-func TestClientOnTheServersSocket(t *testing.T) {
-	pair := kerneltest.Pair(t)
-	shell := kerneltest.Program(t, "bash")
-	var listener net.Listener
-	must(t, pair.Host.Do(func() (err error) {
-		listener, err = new(net.ListenConfig).Listen(t.Context(), "tcp", ":22")
-		return err
-	}))
-	defer listener.Close()
-	var client net.Conn
-	must(t, pair.Client.Do(func() (err error) {
-		client, err = new(net.Dialer).DialContext(t.Context(), "tcp", pair.Host.IPv4.String()+":22")
-		return err
-	}))
-	defer client.Close()
-	accepted, err := listener.Accept()
-	must(t, err)
-	defer accepted.Close()
-	socket, err := accepted.(*net.TCPConn).File()
-	must(t, err)
-	defer socket.Close()
+func TestClientOfARealServer(t *testing.T) {
+	pair, key := kerneltest.Pair(t), filepath.Join(t.TempDir(), "key")
+	sshd, ssh := kerneltest.Program(t, "sshd"), kerneltest.Program(t, "ssh")
+	must(t, exec.CommandContext(t.Context(), "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).Run())
+	must(t, os.MkdirAll("/run/sshd", 0o755)) // sshd will not start without it
+	server := pair.Host.Command(t.Context(), sshd, "-D", "-f", os.DevNull, "-h", key,
+		"-oAuthorizedKeysFile="+key+".pub", "-oStrictModes=no", "-oPidFile=none")
+	must(t, server.Start())
+	t.Cleanup(func() { _ = server.Wait() })
 
-	server := filepath.Join(t.TempDir(), "sshd")
-	must(t, os.Symlink(shell, server))
-	cmd := exec.CommandContext(t.Context(), server, "--norc", "-c", clearedShell)
-	cmd.ExtraFiles = []*os.File{socket}
-	must(t, pair.Host.Do(func() error {
-		wantClient(t, start(t, cmd), pair.Client.IPv4)
-		return nil
-	}))
+	// With exec, no process keeps SSH_CONNECTION, and only the server's socket tells.
+	for _, command := range []string{clearedShell, "exec " + clearedShell} {
+		for _, family := range [][2]netip.Addr{{pair.Host.IPv4, pair.Client.IPv4}, {pair.Host.IPv6, pair.Client.IPv6}} {
+			must(t, pair.Client.Do(func() error {
+				login := exec.CommandContext(t.Context(), ssh, "-F", os.DevNull, "-i", key, "-oBatchMode=yes", "-oConnectionAttempts=10",
+					"-oIdentityAgent=none", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile="+os.DevNull, "root@"+family[0].String(), command)
+				wantClient(t, start(t, login), family[1])
+				return nil
+			}))
+		}
+	}
 }
 
 func TestClientThatReattachedToTmux(t *testing.T) {

@@ -138,7 +138,7 @@ func (t *transaction) protect(d *device, mode Mode, covered bool) error {
 		t.note(d, "another tool has an XDP program (%s); attached in tc mode, behind it, which is slower", d.describe(other))
 		return t.place(d, TC, false)
 	}
-	var refused *nativeRefused
+	var refused *noNativeError
 	if err := t.place(d, Native, false); !errors.As(err, &refused) {
 		return err
 	}

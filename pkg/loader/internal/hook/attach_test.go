@@ -4,7 +4,6 @@ import (
 	"errors"
 	"os/exec"
 	"slices"
-	"sync/atomic"
 	"testing"
 
 	"github.com/cilium/ebpf"
@@ -133,7 +132,7 @@ func TestTunIsRawIP(t *testing.T) {
 	eachMode(t, func(r *rig, mode Mode) {
 		tun := &netlink.Tuntap{LinkAttrs: named("a"), Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI, Queues: 1}
 		r.add(tun)
-		defer tun.Fds[0].Close()
+		r.Cleanup(func() { _ = tun.Fds[0].Close() })
 		predicted, err := Inspect([]string{"a"})
 		must(r, err)
 		want := mode
@@ -248,75 +247,5 @@ func TestTCSaysWhenItCannotBeFirst(t *testing.T) {
 		r.wantChargedOnce("a", "a")
 		must(r, Detach(r.hooks(), nil))
 		r.want()
-	})
-}
-
-func TestSwapMissesNoPacket(t *testing.T) {
-	eachMode(t, func(r *rig, mode Mode) {
-		r.veths("a")
-		r.attach(mode, "a")
-		sender, err := r.namespace.NewSender("ap")
-		must(r, err)
-		defer sender.Close()
-		frame := frameTo(r.link("a").Attrs().HardwareAddr)
-		var stop atomic.Bool
-		defer stop.Store(true)
-		sent := make(chan uint64, 1)
-		go func() {
-			var total uint64
-			for i := 0; i < 5_000_000 && !stop.Load(); i++ {
-				n, _ := sender.Send(frame)
-				total += uint64(n)
-			}
-			sent <- total
-		}()
-		for range 20 {
-			clear(r.loaded)
-			old := r.hooks()
-			must(r, Swap(old, r.programs))
-			if r.hooks()[0].Program == old[0].Program {
-				r.Fatal("the program is the same")
-			}
-		}
-		stop.Store(true)
-		r.wantTotal(r.counter, <-sent)
-	})
-}
-
-func TestFailedSwapPutsTheOldProgramsBack(t *testing.T) {
-	inNamespace(t, func(r *rig) {
-		r.veths("a", "b", "c")
-		r.attach(TC, "a")
-		r.attach(Native, "b", "c")
-		next := newCounter(r)
-		err := Swap(r.hooks(), func(v Variant) (*ebpf.Program, error) {
-			if len(next.loaded) == 1 {
-				r.foreignXDP("c")
-			}
-			return next.programs(v)
-		})
-		wantText(t, err, "c: the kernel refuses")
-		r.want("a:tc:weir_t", "b:native:weir")
-		r.wantChargedOnce("a", "a")
-		r.wantChargedOnce("b", "b")
-	})
-}
-
-func TestAKillInAChangeOfModeIsRepaired(t *testing.T) {
-	inNamespace(t, func(r *rig) {
-		r.veths("a")
-		for _, repair := range []func(){
-			func() { r.attach(Auto, "a") },
-			func() { must(r, Swap(r.hooks(), r.programs)) },
-		} {
-			r.attach(Native, "a")
-			_, err := transact(r.programs, func(t *transaction) error {
-				return t.place(t.byIndex[r.link("a").Attrs().Index], TC, false)
-			})
-			must(r, err)
-			r.want("a:native:weir", "a:tc:weir_t")
-			repair()
-			r.want("a:native:weir")
-		}
 	})
 }

@@ -119,21 +119,21 @@ func (nic NIC) obstacles(name string, mtu int, kernel Kernel) []Obstacle {
 	return found
 }
 
-// nativeRefused is a driver's refusal, in parts so that a note can reuse them.
-type nativeRefused struct {
+// noNativeError is a driver's refusal, in parts so that a note can reuse them.
+type noNativeError struct {
 	name, cause, fix string
 	err              error
 }
 
-func (e *nativeRefused) Unwrap() error { return e.err }
+func (e *noNativeError) Unwrap() error { return e.err }
 
-func (e *nativeRefused) Error() string {
+func (e *noNativeError) Error() string {
 	return fmt.Sprintf("%s: %s; --mode %s works without it%s", quote(e.name), e.cause, fallback, e.fix)
 }
 
 func (d *device) explainRefusal(r *refusal) error {
 	nic := d.nic()
-	e := &nativeRefused{name: d.Name, err: r}
+	e := &noNativeError{name: d.Name, err: r}
 	if r.meansNoNativeXDP() {
 		e.cause = fmt.Sprintf("the %s driver has no native XDP", nic.Driver)
 		return e

@@ -39,13 +39,13 @@ const programName = "weir"
 // ProgramName is the name that the program must be loaded under. It is how a
 // later process recognises weir's programs and their variants.
 func (v Variant) ProgramName() string {
-	name := programName + "_"
+	name := []byte(programName + "_")
 	for i, set := range [...]bool{v.TC, v.Frags, v.RawIP, v.Standby} {
 		if set {
-			name += "tfrs"[i : i+1]
+			name = append(name, "tfrs"[i])
 		}
 	}
-	return strings.TrimSuffix(name, "_")
+	return strings.TrimSuffix(string(name), "_")
 }
 
 // parseProgramName ignores letters that it does not know, so that an old

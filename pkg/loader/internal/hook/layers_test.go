@@ -13,7 +13,7 @@ import (
 func TestBridgeAndPortsChargeOnceInAnyOrder(t *testing.T) {
 	for _, order := range [][][]string{{{"br", "a", "b"}}, {{"br"}, {"a", "b"}}, {{"a"}, {"b"}, {"br"}}} {
 		inNamespace(t, func(r *rig) {
-			r.bridge("br", "a", "b")
+			r.bridge("a", "b")
 			var notes []string
 			for _, names := range order {
 				notes = r.attach(Auto, names...)
@@ -33,7 +33,7 @@ func TestBridgeAndPortsChargeOnceInAnyOrder(t *testing.T) {
 
 func TestPartialCoverIsRefused(t *testing.T) {
 	inNamespace(t, func(r *rig) {
-		r.bridge("br", "a", "b")
+		r.bridge("a", "b")
 		r.attach(TC, "br")
 		_, err := Attach([]string{"a"}, Auto, r.programs)
 		wantText(t, err, "run: weir attach a b")
@@ -52,7 +52,7 @@ func TestPartialCoverIsRefused(t *testing.T) {
 
 func TestANewPortIsReportedAndClosedByTheNextSwap(t *testing.T) {
 	inNamespace(t, func(r *rig) {
-		r.bridge("br", "a")
+		r.bridge("a")
 		r.attach(Auto, "br", "a")
 		r.veths("b")
 		r.enslave("br", "b")
@@ -70,7 +70,7 @@ func TestANewPortIsReportedAndClosedByTheNextSwap(t *testing.T) {
 
 func TestCoverReachesThroughAnUnprotectedLayer(t *testing.T) {
 	inNamespace(t, func(r *rig) {
-		r.bridge("br", "a")
+		r.bridge("a")
 		r.add(&netlink.Macvlan{LinkAttrs: r.above("mv", "br")})
 		r.attach(Generic, "mv")
 		r.wantChargedOnce("a", "mv")
@@ -84,7 +84,7 @@ func TestCoverReachesThroughAnUnprotectedLayer(t *testing.T) {
 
 func TestLayersStackedAfterAttaching(t *testing.T) {
 	inNamespace(t, func(r *rig) {
-		r.bridge("br")
+		r.bridge()
 		r.veths("a")
 		r.attach(Generic, "a", "br")
 		r.enslave("br", "a")
@@ -96,7 +96,7 @@ func TestLayersStackedAfterAttaching(t *testing.T) {
 
 func TestAutoDoesNotPinAnotherToolsProgramBelow(t *testing.T) {
 	inNamespace(t, func(r *rig) {
-		r.bridge("br", "a")
+		r.bridge("a")
 		r.foreignXDP("a")
 		wantText(t, r.attach(Auto, "br"), "on a", "tc mode")
 		r.foreignXDP("a") // its owner can still update it

@@ -17,11 +17,11 @@ func quote(name string) string {
 	if !strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || r > '~' }) {
 		return "'" + strings.ReplaceAll(name, "'", `'\''`) + "'"
 	}
-	escaped := "$'"
+	var escaped []byte
 	for _, b := range []byte(name) {
-		escaped += fmt.Sprintf(`\%03o`, b)
+		escaped = fmt.Appendf(escaped, `\%03o`, b)
 	}
-	return escaped + "'"
+	return "$'" + string(escaped) + "'"
 }
 
 // words joins names as the arguments of a command.

@@ -155,7 +155,9 @@ func (r *rig) waitUntilUp(name string) {
 	}
 }
 
-func (r *rig) bridge(name string, ports ...string) {
+// bridge makes "br" with a new veth for each port.
+func (r *rig) bridge(ports ...string) {
+	const name = "br"
 	snooping := false // it would send reports
 	r.add(&netlink.Bridge{LinkAttrs: named(name), MulticastSnooping: &snooping})
 	r.veths(ports...)
