@@ -7,6 +7,7 @@ packages='
 test      ip                              iproute2
 test      nft                             nftables
 test      iptables                        iptables
+test      ethtool                         ethtool
 test      iperf3                          iperf3
 test      fail2ban-server                 fail2ban
 test      tshark                          tshark

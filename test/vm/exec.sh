@@ -20,7 +20,9 @@ case $guest in
 *-amd64) qemu=(qemu-system-x86_64 -machine q35 -cpu max) console=ttyS0 ;;
 *-arm64) qemu=(qemu-system-aarch64 -machine virt -cpu neoverse-n1) console=ttyAMA0 ;;
 esac
-timeout --foreground 15m "${qemu[@]}" -accel "${WEIR_VM_ACCEL:-tcg}" -smp 2 -m 3G \
+# With a thread for each CPU, QEMU can run stale code while the kernel patches itself, as it does
+# on every swap of an XDP program, and the guest panics.
+timeout --foreground 15m "${qemu[@]}" -accel "${WEIR_VM_ACCEL:-tcg,thread=single}" -smp 2 -m 3G \
 	-nodefaults -display none -no-reboot \
 	-kernel "$images/vmlinuz" -initrd "$work/initrd" \
 	-append "console=$console quiet panic=-1 oops=panic mitigations=off cryptomgr.notests WEIR_VM=1" \
