@@ -11,7 +11,7 @@ recipe=$(cat "$here/guest.sh" "$here/init.sh" | sha256sum | cut -c1-12)
 out=$cache/$guest-$recipe
 PATH=$PATH:/usr/sbin:/sbin
 
-programs=(busybox iproute2 nftables)
+programs=(bash busybox ethtool iproute2 nftables)
 modules=(
 	virtio_pci virtio_console virtio_net veth tun 8021q bonding bridge macvlan wireguard
 	sch_ingress cls_bpf nf_conntrack nf_nat nf_tables nft_ct nft_nat nft_masq nft_chain_nat
