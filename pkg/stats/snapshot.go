@@ -51,6 +51,20 @@ type Totals struct {
 	WouldDrop Count `json:"would_drop"`
 }
 
+// Add counts traffic under a verdict.
+func (t *Totals) Add(verdict Verdict, count Count) {
+	total := &t.Passed
+	switch verdict {
+	case Passed:
+	case Dropped:
+		total = &t.Dropped
+	case WouldDrop:
+		total = &t.WouldDrop
+	}
+	total.Packets += count.Packets
+	total.Bytes += count.Bytes
+}
+
 // Outcome counts the packets with one verdict and reason.
 type Outcome struct {
 	Verdict Verdict `json:"verdict"`
@@ -97,7 +111,7 @@ type Flood struct {
 
 // Tables gives the size of the bucket tables and the pressure on them.
 type Tables struct {
-	Sources     int    `json:"sources"` // capacity, as are the next two; 0 if the policy needs none
+	Sources     int    `json:"sources"` // capacity, as are the next two
 	Regulars    int    `json:"regulars"`
 	Newcomers   int    `json:"newcomers"`
 	MemoryBytes uint64 `json:"memory_bytes"` // of all maps
@@ -113,6 +127,7 @@ type Interface struct {
 	Mode string `json:"mode"` // native, generic or tc
 	// CoveredBy names the protected lower devices that already charge this one's packets.
 	CoveredBy     []string `json:"covered_by,omitempty"`
+	Warning       string   `json:"warning,omitempty"`
 	DetachCommand string   `json:"detach_command"` // removes weir without weir
 }
 
@@ -123,10 +138,11 @@ type Snapshot struct {
 	Observe    bool        `json:"observe"`
 	Origin     string      `json:"policy"` // where the policy came from
 	AppliedAt  time.Time   `json:"applied_at"`
-	Revision   uint64      `json:"revision"`  // grows with each change of policy
-	Conntrack  bool        `json:"conntrack"` // whether second chances can see NATed connections
+	Revision   uint64      `json:"revision"`            // grows with each change of policy
+	ConfirmBy  time.Time   `json:"confirm_by,omitzero"` // when the policy rolls back, unless confirmed
+	Conntrack  bool        `json:"conntrack"`           // whether second chances can see NATed connections
 	Allow      int         `json:"allow_entries"`
 	Deny       int         `json:"deny_entries"`
-	Bans       int         `json:"bans"` // operator's bans held, some of which may have expired
+	Bans       int         `json:"bans"` // the operator's; above 1024, some may have expired
 	Counters
 }

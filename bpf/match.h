@@ -1,0 +1,79 @@
+/* Finds the first matching rule in constant time.
+ *
+ * Each field of the packet selects the set of rules that accept its value. The lowest rule in all
+ * the sets is the match.
+ */
+#pragma once
+
+#include "lists.h"
+
+#define DE_BRUIJN 0x03f79d71b4cb0a89ULL
+
+INLINE void intersect(struct rule_set *candidates, __u32 index)
+{
+	struct rule_set *set = entry(&rule_sets, index);
+
+	if (!set)
+		return;
+	candidates->word[0] &= set->word[0];
+	if (!uses(USES_MANY_RULES))
+		return;
+	for (int i = 1; i < RULE_SET_WORDS; i++)
+		candidates->word[i] &= set->word[i];
+}
+
+INLINE const volatile struct value_sets *sets_of_port(const struct packet *packet, __be16 port)
+{
+	if (likely(packet->flags & PACKET_PORTS))
+		return entry(&value_sets, bpf_ntohs(port)) ?: (void *)&settings.no_ports;
+	return packet->flags & PACKET_PORTS_UNKNOWN ? &settings.unknown_ports : &settings.no_ports;
+}
+
+INLINE __u32 protocol_set(const struct packet *packet)
+{
+	__u64 index = packet->protocol | (packet->flags & (PACKET_SYN | PACKET_FRAGMENT)) << 8;
+
+	if (unlikely(packet->family == FAMILY_MAC))
+		return settings.no_protocol_set;
+	if (unlikely(packet->flags & PACKET_PROTOCOL_UNKNOWN))
+		return settings.unknown_protocol_set;
+	barrier_var(index);
+	return settings.protocol_set[index & 1023];
+}
+
+INLINE __u32 lowest_rule(__u64 word, int position)
+{
+	return FIRST_RULE + 64 * position + settings.lowest_bit[(word & -word) * DE_BRUIJN >> 58];
+}
+
+INLINE __u32 match(const struct packet *packet, __u32 class)
+{
+	struct rule_set candidates = {{-1, -1, -1, -1}};
+
+	if (!uses(USES_MATCH))
+		return settings.only_rule;
+
+	intersect(&candidates, protocol_set(packet));
+	if (uses(USES_PORT))
+		intersect(&candidates, sets_of_port(packet, packet->port)->port);
+	if (uses(USES_SOURCE_PORT))
+		intersect(&candidates, sets_of_port(packet, packet->source_port)->source_port);
+	if (uses(USES_LENGTH)) {
+		struct value_sets *sets = entry(&value_sets, packet->ip_length);
+
+		if (sets)
+			intersect(&candidates, sets->length);
+	}
+	if (uses(USES_FROM))
+		intersect(&candidates, class);
+	if (uses(USES_TO))
+		intersect(&candidates,
+			  class_of(settings.destination_list, packet, &packet->destination));
+
+	if (candidates.word[0])
+		return lowest_rule(candidates.word[0], 0);
+	for (int i = 1; i < RULE_SET_WORDS && uses(USES_MANY_RULES); i++)
+		if (candidates.word[i])
+			return lowest_rule(candidates.word[i], i);
+	return RULE_UNMATCHED;
+}

@@ -1,0 +1,214 @@
+/* Who a source is to a rule with a shared bucket: a regular, a newcomer back again, or a stranger.
+ */
+#pragma once
+
+#include "meters.h"
+
+enum acquaintance {
+	UNSEEN,
+	SEEN_ONCE,
+	/* Whether the second time was outside a flood is known only once the bucket is full again.
+	 */
+	SEEN_TWICE,
+	REGULAR,
+	ACQUAINTANCE_MASK = 3,
+};
+
+/* In moments. */
+enum {
+	SEPARATE_VISIT = 4, /* half a second */
+	REFRESH_AFTER = 64,
+	IDLE_AFTER = 5 * FLOOD_HOLD_MOMENTS,
+	FORGET_AFTER = 24 * 60 * FLOOD_HOLD_MOMENTS,
+};
+
+/* Idle regulars give way to keep this many entries of a line for sources seen once. */
+enum {
+	WAYS_FOR_LEARNING = 3
+};
+
+INLINE __u64 identity_of(const struct packet *packet, rule_t *rule)
+{
+	struct bucket_key key = key_of(packet, &rule->meter[METER_SOURCE_PACKETS], 0);
+
+	return hash_of(&key, rule->seed);
+}
+
+INLINE struct regular_line *regular_line_of(__u64 identity)
+{
+	return entry(&regulars, identity >> settings.regulars_shift);
+}
+
+INLINE __u32 regular_tag(__u64 identity)
+{
+	return identity >> 10 & ~ACQUAINTANCE_MASK;
+}
+
+INLINE __u64 regular_way(const struct regular_line *line, __u64 identity)
+{
+	__u32 tag = regular_tag(identity);
+
+#pragma unroll
+	for (__u64 way = 0; way < REGULAR_WAYS; way++)
+		if (unlikely(line->mark[way] - tag <= ACQUAINTANCE_MASK))
+			return way;
+	return REGULAR_WAYS;
+}
+
+/* What the floods of a rule and of a source's subnet say about a moment. */
+enum calm {
+	IN_FLOOD,
+	NOT_YET_KNOWN,
+	CALM
+};
+
+INLINE enum calm calm_of(const struct flood *flood, __u32 then, __u32 now)
+{
+	if (was_calm(flood, then))
+		return CALM;
+	return then < flood->previous_end || in_flood(flood, now) ? IN_FLOOD : NOT_YET_KNOWN;
+}
+
+GLOBAL __u32 calm_at_moment(const struct packet *packet, __u32 index, __u32 then)
+{
+	rule_t *rule = rule_at(index);
+	struct rule_state *state = rule ? entry(&rule_states, rule->slot) : NULL;
+
+	if (!packet || !rule || !state)
+		return IN_FLOOD;
+	__u32 now = moment(packet->now), calm = calm_of(&state->flood, then, now);
+
+	for (int kind = METER_SUBNET_PACKETS; kind <= METER_SUBNET_BYTES; kind++) {
+		if (!uses(USES_SUBNET) || !has(rule, kind))
+			continue;
+		struct bucket_key key = key_of(packet, &rule->meter[kind], rule->meter[kind].id);
+		struct bucket *bucket = bpf_map_lookup_elem(&buckets, &key);
+
+		if (!bucket)
+			continue;
+		if (bucket->word < packet->now)
+			note_calm(&bucket->flood, now);
+		calm = lesser(calm, calm_of(&bucket->flood, then, now));
+	}
+	return calm;
+}
+
+/* Chooses the entry for a source seen for the first time, or REGULAR_WAYS for none. */
+GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm)
+{
+	__u64 oldest = -1ULL >> 1, learning = 0, idlest = oldest;
+
+	if (!line)
+		return REGULAR_WAYS;
+#pragma unroll
+	for (__u64 way = 0; way < REGULAR_WAYS; way++) {
+		__u64 known = line->mark[way] >> 1 & 1, rank = (__u64)line->seen[way] << 3 | way;
+
+		barrier_var(known);
+		learning += known ^ 1;
+		oldest = lesser(oldest, rank | known << 40);
+		idlest = lesser(idlest, rank | (known ^ 1) << 40);
+	}
+	if (calm && learning < WAYS_FOR_LEARNING && (idlest >> 3) + IDLE_AFTER < now)
+		return idlest % REGULAR_WAYS;
+	return learning ? oldest % REGULAR_WAYS : REGULAR_WAYS;
+}
+
+/* Moves a source whose packet has passed one step toward being a regular. */
+GLOBAL int get_acquainted(const struct packet *packet, __u32 index, __u64 identity, __u64 way,
+			  __u32 calm)
+{
+	struct regular_line *line = regular_line_of(identity);
+
+	if (!packet || !line)
+		return 0;
+	__u32 now = moment(packet->now), next = SEEN_ONCE;
+
+	if (way < REGULAR_WAYS) {
+		__u32 seen = line->seen[way], known = line->mark[way] & ACQUAINTANCE_MASK;
+
+		if (seen + FORGET_AFTER > now) {
+			__u32 then = known == REGULAR ? CALM : calm_at_moment(packet, index, seen);
+
+			if (then == NOT_YET_KNOWN)
+				return 0;
+			if (then == CALM)
+				next = known == SEEN_ONCE ? SEEN_TWICE : REGULAR;
+		}
+	}
+	if (next != REGULAR && calm_at_moment(packet, index, now) == IN_FLOOD)
+		return 0;
+	if (way >= REGULAR_WAYS)
+		way = way_to_give(line, now, calm);
+	barrier_var(way);
+	if (way < REGULAR_WAYS) {
+		line->mark[way] = regular_tag(identity) | next;
+		line->seen[way] = now;
+	}
+	return 0;
+}
+
+/* Notes that a packet passed. Most packets find nothing to write. */
+INLINE void learn(const struct judge *judge, bool calm)
+{
+	__u64 identity = identity_of(judge->packet, judge->rule);
+	struct regular_line *line = regular_line_of(identity);
+	__u32 now = moment(judge->packet->now);
+
+	if (!line)
+		return;
+	__u64 way = regular_way(line, identity);
+
+	barrier_var(way);
+	if (way < REGULAR_WAYS) {
+		bool regular = (line->mark[way] & ACQUAINTANCE_MASK) == REGULAR;
+
+		if (likely(now < line->seen[way] + (regular ? REFRESH_AFTER : SEPARATE_VISIT)))
+			return;
+	} else if (in_flood(&judge->state->flood, now)) {
+		return;
+	}
+	get_acquainted(judge->packet, judge->index, identity, way, calm);
+}
+
+INLINE bool is_regular(const struct packet *packet, __u32 index, __u64 identity)
+{
+	struct regular_line *line = regular_line_of(identity);
+	__u64 way = line ? regular_way(line, identity) : REGULAR_WAYS;
+
+	barrier_var(way);
+	if (!line || likely(way >= REGULAR_WAYS))
+		return false;
+	__u32 known = line->mark[way] & ACQUAINTANCE_MASK, seen = line->seen[way];
+
+	if (known < SEEN_TWICE || seen + FORGET_AFTER <= moment(packet->now))
+		return false;
+	return known == REGULAR || calm_at_moment(packet, index, seen) == CALM;
+}
+
+/* A word of the newcomers' table holds the 16-bit tags of the last four strangers that hashed to
+ * it. */
+INLINE bool has_come_back(__u64 identity, bool leave_tag)
+{
+	const __u64 ones = 0x0001000100010001;
+	__u64 *slot = entry(&newcomers, identity >> settings.newcomers_shift);
+
+	if (!slot)
+		return false;
+	__u64 tag = (__u16)(identity >> 20) ?: 1, tags = READ_ONCE(*slot);
+	__u64 differences = tags ^ tag * ones;
+
+	if (leave_tag && (__u16)differences)
+		WRITE_ONCE(*slot, tags << 16 | tag);
+	return (differences - ones) & ~differences & ones << 15;
+}
+
+INLINE enum standing standing_of(const struct packet *packet, rule_t *rule, __u32 index,
+				 bool leave_tag)
+{
+	__u64 identity = identity_of(packet, rule);
+
+	if (is_regular(packet, index, identity))
+		return STANDING_REGULAR;
+	return has_come_back(identity, leave_tag) ? STANDING_RETURNING : STANDING_STRANGER;
+}

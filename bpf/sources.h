@@ -1,0 +1,231 @@
+/* The buckets of sources and subnets: a hash map, with a fixed table of cache lines in front.
+ *
+ * Every charge is one swap on a front entry. A light bucket, which owes little and has not been
+ * refused, exists only there, so forged addresses never touch the hash map. A heavy one is also
+ * written to the hash map under its exact key, and is read back from there if it loses its entry.
+ *
+ * Each function here is compiled twice. Inline, with careful false, it handles the common cases and
+ * gives up before writing anything on the others. With careful true it handles everything.
+ */
+#pragma once
+
+#include "bucket.h"
+#include "flood.h"
+
+/* Fleet usage is sampled once in each 4 ms of tokens that a source takes. */
+enum {
+	USAGE_SHIFT = 22 + WORD_SHIFT
+};
+
+/* A bucket's place in the front table. */
+struct place {
+	struct front_line *line;
+	__u32 tag; /* the low bit is left for the parity */
+	__u64 way;
+};
+
+INLINE __u64 tag_matches(const struct place *place, int way)
+{
+	__s64 all_ones = (__s64)((__u64)(place->line->tag[way] ^ place->tag) - 2) >> 63;
+
+	barrier_var(all_ones);
+	return all_ones;
+}
+
+/* The way that holds the tag if any does. */
+INLINE __u64 likely_way(const struct place *place)
+{
+	__u64 way = (tag_matches(place, 1) & 1) | (tag_matches(place, 2) & 2) |
+		    (tag_matches(place, 3) & 3);
+
+	barrier_var(way);
+	return way & (FRONT_WAYS - 1);
+}
+
+/* Entries give way in the order of this rank, which has the way in its low bits. */
+INLINE __u64 rank_of(__u64 word, __u64 way)
+{
+	return (time_of(word) + ((word & WORD_HEAVY) << GRACE_SHIFT)) | way;
+}
+
+/* A heavy bucket stays so until it has been full for the grace period. */
+INLINE bool is_heavy(__u64 word, __u64 now)
+{
+	return word & WORD_HEAVY && word + (1ULL << GRACE_SHIFT) > now;
+}
+
+INLINE __u64 lowest_rank(const struct front_line *line)
+{
+	return lesser(lesser(rank_of(line->word[0], 0), rank_of(line->word[1], 1)),
+		      lesser(rank_of(line->word[2], 2), rank_of(line->word[3], 3)));
+}
+
+/* Writes a heavy bucket through to the hash map. */
+GLOBAL int store_bucket(const struct bucket_key *key, __u64 word, __u32 slot, __u32 calm_at)
+{
+	struct tally *tally = entry(&tallies, slot);
+
+	if (!key || !tally)
+		return 0;
+	struct bucket *bucket = bpf_map_lookup_elem(&buckets, key);
+
+	if (!bucket) {
+		struct bucket fresh = {.word = word, .flood.calm_at = calm_at};
+
+		if (!bpf_map_update_elem(&buckets, key, &fresh, BPF_NOEXIST)) {
+			tally->promoted++;
+			return 0;
+		}
+		bucket = bpf_map_lookup_elem(&buckets, key);
+	}
+	if (!bucket) {
+		tally->errors++;
+		return 0;
+	}
+	WRITE_ONCE(bucket->word, word);
+	note_calm(&bucket->flood, calm_at);
+	return 0;
+}
+
+GLOBAL int record_usage(const struct bucket_key *key, __u64 used)
+{
+	if (!key)
+		return 0;
+	__u64 *total = bpf_map_lookup_elem(&usage, key);
+
+	if (total)
+		__sync_fetch_and_add(total, used);
+	else /* if this fails, the map is full of sources that were sampled sooner */
+		bpf_map_update_elem(&usage, key, &used, BPF_NOEXIST);
+	return 0;
+}
+
+/* The tokens between two times, to the nearest whole sample. Costs nothing between samples. */
+INLINE __u64 usage_sample(const struct request *request, __u64 from, __u64 cost)
+{
+	if (!uses(USES_FLEET) || likely((from ^ (from + cost)) >> USAGE_SHIFT == 0) ||
+	    !request->meter->fleet || request->operation != TAKE ||
+	    control.fleet_until <= request->packet->now)
+		return 0;
+	return cost > 1ULL << USAGE_SHIFT ? cost : 1ULL << USAGE_SHIFT;
+}
+
+/* The word of a bucket that has no front entry: full, unless it was spilled. */
+INLINE __u64 absent_word(const struct request *request, const struct bucket_key *key,
+			 const struct front_line *line, __u64 now)
+{
+	struct bucket *bucket = NULL;
+
+	if (line->spilled_until > now)
+		bucket = bpf_map_lookup_elem(&buckets, key);
+	return bucket ? current_word(request, bucket->word, now) : generation_bits(request->meter);
+}
+
+/* Takes over the entry of the given rank, and returns its word in *stored.
+ *
+ * The tag changes first, to the parity that the word does not have. Until the word changes too,
+ * any CPU that finds the tag knows that the word is the last owner's, and they race for the word.
+ */
+INLINE bool claim(const struct request *request, struct place *place, __u64 rank, __u64 *stored,
+		  struct tally *tally)
+{
+	struct front_line *line = place->line;
+	__u64 now = request->packet->now;
+
+	barrier_var(rank);
+	place->way = rank & (FRONT_WAYS - 1);
+	__u32 old_tag = READ_ONCE(line->tag[place->way]);
+	__u64 word = *stored = READ_ONCE(line->word[place->way]);
+
+	if (unlikely(rank_of(word, place->way) != rank || (old_tag ^ place->tag) < 2))
+		return false;
+	if (unlikely(is_heavy(word, now))) {
+		if (line->spilled_until < rank)
+			line->spilled_until = rank;
+		tally->spilled++;
+	} else {
+		tally->forgotten += (now - time_of(word)) >> 63;
+	}
+	place->tag |= !(word & WORD_PARITY);
+	return __sync_val_compare_and_swap(&line->tag[place->way], old_tag, place->tag) == old_tag;
+}
+
+/* One attempt on the bucket of the packet's source or subnet. */
+INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, bool careful)
+{
+	meter_t *meter = request->meter;
+	struct bucket_key key = key_of(request->packet, meter, meter->id);
+	__u64 hash = hash_of(&key, meter->seed), now = clock_of(request);
+	struct place place = {entry(&front, hash >> settings.front_shift), hash >> 10 & ~1};
+	struct front_line *line = place.line;
+
+	if (!line)
+		return ATTEMPT_LOST_RACE;
+	place.way = likely_way(&place);
+	__u32 tag = READ_ONCE(line->tag[place.way]);
+	bool found = (tag ^ place.tag) < 2;
+	__u64 stored = 0, word = generation_bits(meter);
+	__u16 carry = 0;
+
+	if (found) {
+		place.tag = tag;
+		word = stored = READ_ONCE(line->word[place.way]);
+		carry = line->carry[place.way];
+		bool owned = !((stored >> 1 ^ tag) & 1);
+
+		if (!careful && unlikely(!owned || !is_current(request, word, now)))
+			return ATTEMPT_NEEDS_CARE;
+		if (careful && READ_ONCE(line->tag[place.way]) != tag)
+			return ATTEMPT_LOST_RACE;
+		if (careful)
+			word = owned ? current_word(request, word, now) :
+				       absent_word(request, &key, line, now);
+	} else if (careful) {
+		word = absent_word(request, &key, line, now);
+	} else if (unlikely(line->spilled_until > now)) {
+		return ATTEMPT_NEEDS_CARE;
+	}
+
+	__u64 debt = debt_of(word, now), cost = cost_of(request, &carry);
+	struct effect effect = effect_of(request, debt, cost);
+	bool was_heavy = is_heavy(word, now), heavy;
+
+	if (effect.changes) {
+		heavy = was_heavy || (debt && effect.debt > meter->light);
+	} else {
+		/* A refusal writes only the first time, to make the bucket heavy. */
+		if (request->operation > TAKE || effect.answer <= request->depth || !debt)
+			return effect.answer;
+		if (likely(word == stored && was_heavy))
+			return effect.answer;
+		effect.debt = debt;
+		heavy = true;
+	}
+	__u64 used = found && effect.changes ? usage_sample(request, now + debt, cost) : 0;
+
+	if (!careful && (heavy || used))
+		return ATTEMPT_NEEDS_CARE;
+
+	if (!found) {
+		__u64 rank = lowest_rank(line);
+
+		if (!effect.changes && rank > word)
+			return effect.answer;
+		if (!claim(request, &place, rank, &stored, tally))
+			return ATTEMPT_LOST_RACE;
+	}
+	word = (now + effect.debt) | (word & WORD_GENERATION) | (place.tag & 1) << 1 | heavy;
+	if (!swap_word(&line->word[place.way], stored, word))
+		return ATTEMPT_LOST_RACE;
+
+	if (uses(USES_FRACTIONS) && effect.changes)
+		line->carry[place.way] = carry;
+	if (!found && !was_heavy && request->kind == METER_SOURCE_PACKETS)
+		tally->new_sources++;
+	if (careful && heavy)
+		store_bucket(&key, word, request->slot,
+			     was_heavy && debt ? 0 : moment(request->packet->now));
+	if (careful && used)
+		record_usage(&key, used);
+	return effect.answer;
+}

@@ -1,0 +1,105 @@
+package loader
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/btf"
+	"golang.org/x/sys/unix"
+
+	"github.com/weir-xdp/weir/internal/xdp"
+	"github.com/weir-xdp/weir/pkg/loader/internal/hook"
+)
+
+// program returns the program for a kind of hook, with every map bound to it. That is what keeps
+// the maps alive, and how a later command finds them.
+func (d *datapath) program(variant hook.Variant) (*ebpf.Program, error) {
+	if program := d.programs[variant]; program != nil {
+		return program, nil
+	}
+	program, err := d.loadVariant(variant)
+	if err != nil {
+		return nil, err
+	}
+	d.programs[variant] = program
+	for name, m := range d.maps {
+		if err := program.BindMap(m); err != nil {
+			delete(d.programs, variant)
+			_ = program.Close()
+			return nil, fmt.Errorf("bind the %s table: %w", name, err)
+		}
+	}
+	return program, nil
+}
+
+func (d *datapath) loadVariant(variant hook.Variant) (*ebpf.Program, error) {
+	name, pass := xdp.WeirProgWeirXdp, int32(2) // XDP_PASS
+	if variant.TC {
+		name, pass = xdp.WeirProgWeirTc, -1 // TC_ACT_UNSPEC
+	}
+	spec := d.spec.Programs[name].Copy()
+	spec.Name = variant.ProgramName()
+	if variant.Standby {
+		spec.Instructions = asm.Instructions{asm.Mov.Imm(asm.R0, pass), asm.Return()}
+		return ebpf.NewProgram(spec)
+	}
+
+	var settings xdp.WeirHook
+	if variant.RawIP {
+		settings.RawIp = 1
+	}
+	if variant.Frags {
+		settings.Frags = 1
+		spec.Flags |= unix.BPF_F_XDP_HAS_FRAGS
+	}
+	own := mapSet{}
+	defer own.close()
+	if err := own.createConstant(mapHook, &settings); err != nil {
+		return nil, err
+	}
+	if !d.manifest.Conntrack {
+		removeKernelReferences(spec.Instructions)
+	}
+	return loadProgram(spec, d.kernelTypes, own, d.maps)
+}
+
+// removeKernelReferences unlinks the conntrack calls and field accesses. They are dead code without
+// conntrack, but resolving them would still need the kernel's BTF.
+func removeKernelReferences(instructions asm.Instructions) {
+	for i, old := range instructions {
+		plain := asm.Instruction{OpCode: old.OpCode, Dst: old.Dst, Src: old.Src, Offset: old.Offset, Constant: old.Constant}
+		if old.IsKfuncCall() {
+			plain = asm.Mov.Imm(asm.R0, 0)
+		} else if btf.CORERelocationMetadata(&old) == nil {
+			continue
+		}
+		instructions[i] = plain
+	}
+}
+
+// loadProgram loads a program on maps that exist, taking each from the first set that has it.
+func loadProgram(spec *ebpf.ProgramSpec, kernelTypes *btf.Cache, own, shared mapSet) (*ebpf.Program, error) {
+	for i := range spec.Instructions {
+		instruction := &spec.Instructions[i]
+		if !instruction.IsLoadFromMap() {
+			continue
+		}
+		m := cmp.Or(own[instruction.Reference()], shared[instruction.Reference()])
+		if m == nil {
+			return nil, fmt.Errorf("no %s table: %w", instruction.Reference(), errDamaged)
+		}
+		if err := instruction.AssociateMap(m); err != nil {
+			return nil, err
+		}
+	}
+	// Only a collection takes a cache of the kernel's types, which are slow to read.
+	collection, err := ebpf.NewCollectionWithOptions(
+		&ebpf.CollectionSpec{Programs: map[string]*ebpf.ProgramSpec{spec.Name: spec}},
+		ebpf.CollectionOptions{Cache: kernelTypes})
+	if err != nil {
+		return nil, fmt.Errorf("load the data path: %w", err)
+	}
+	return collection.Programs[spec.Name], nil
+}
