@@ -60,7 +60,7 @@ func (s *screen) clear() { s.redraw("") }
 
 func (s *screen) redraw(line string) {
 	if s.live {
-		s.printf("%s", eraseLine+wrapOff+line+wrapOn)
+		s.printf("%s", eraseLine+wrapOff+line+wrapOn+"\r") // an echoed ^C then stays on this line
 	}
 }
 
