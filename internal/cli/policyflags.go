@@ -68,6 +68,15 @@ func (f *policyFlags) loadDefault(cmd *cobra.Command) (loader.Config, error) {
 	return loader.Config{Policy: policy.Builtin(), Origin: builtinOrigin}, nil
 }
 
+// loadConfigured returns the configuration directory's policy, which must be there.
+func (f *policyFlags) loadConfigured(cmd *cobra.Command) (loader.Config, error) {
+	dir, _ := configDir(cmd)
+	if !dir.HasPolicy() {
+		return loader.Config{}, fmt.Errorf("there is no %s to %s; give --rate or -f", policy.Printable(dir.PolicyPath()), cmd.Name())
+	}
+	return f.loadFile(cmd, dir.PolicyPath())
+}
+
 func (f *policyFlags) loadFile(cmd *cobra.Command, path string) (config loader.Config, err error) {
 	var warnings []policy.Warning
 	options := policy.Options{Force: f.force}

@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"iter"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weir-xdp/weir/internal/banstore"
+	"github.com/weir-xdp/weir/pkg/loader"
+	"github.com/weir-xdp/weir/pkg/policy"
+)
+
+// storeInUse returns the store that the limiter was attached with, or else the one that the flags name.
+func storeInUse(cmd *cobra.Command, running *loader.Limiter) (banstore.Store, error) {
+	dir, chosen := stateDir(cmd)
+	if running == nil {
+		return banstore.Store{Dir: dir}, nil
+	}
+	attached := banstore.DefaultDir() /*SD*/
+	switch {
+	case !chosen || sameDirectory(dir, attached):
+		return banstore.Store{Dir: attached}, nil
+	case attached == "":
+		warnf(cmd, "weir was attached with no state directory, so attach too needs --state-dir %s to restore these bans", policy.Printable(dir))
+		return banstore.Store{Dir: dir}, nil
+	}
+	return banstore.Store{}, fmt.Errorf("weir was attached with --state-dir %s and keeps its bans there; "+
+		"leave the flag out, or move them by repeating attach with the new --state-dir", policy.Printable(attached))
+}
+
+func sameDirectory(a, b string) bool {
+	first, _ := os.Stat(a)
+	second, _ := os.Stat(b)
+	return a == b || os.SameFile(first, second)
+}
+
+func loadSavedBans(store banstore.Store) ([]loader.Ban, error) {
+	saved, err := store.Load()
+	bans := make([]loader.Ban, len(saved))
+	for i, ban := range saved {
+		bans[i] = loader.Ban{Prefix: ban.Prefix, Since: ban.Since, Until: ban.Until, Reason: ban.Reason}
+	}
+	return bans, err
+}
+
+func saveBans(store banstore.Store, bans []loader.Ban) error {
+	if store.Dir == "" {
+		return nil
+	}
+	saved := make([]banstore.Ban, len(bans))
+	for i, ban := range bans {
+		saved[i] = banstore.Ban{Prefix: ban.Prefix, Since: ban.Since, Until: ban.Until, Reason: ban.Reason}
+	}
+	return store.Add(saved)
+}
+
+// bansToRestore returns the saved bans that the kernel lacks, or has with another end or reason.
+func bansToRestore(store banstore.Store, running *loader.Limiter) ([]loader.Ban, error) {
+	saved, err := loadSavedBans(store)
+	if err != nil || len(saved) == 0 || running == nil {
+		return saved, err
+	}
+	held, err := running.Bans()
+	return slices.DeleteFunc(saved, func(ban loader.Ban) bool {
+		i, found := slices.BinarySearchFunc(held, ban, compareBans)
+		return found && held[i].Until.Equal(ban.Until) && held[i].Reason == ban.Reason
+	}), err
+}
+
+// comparePrefixes is the order of [loader.Limiter.Bans].
+func comparePrefixes(a, b netip.Prefix) int {
+	return cmp.Or(a.Addr().Compare(b.Addr()), a.Bits()-b.Bits())
+}
+
+func compareBans(a, b loader.Ban) int { return comparePrefixes(a.Prefix, b.Prefix) }
+
+func prefixesOfBans(bans []loader.Ban) iter.Seq[netip.Prefix] {
+	return func(yield func(netip.Prefix) bool) {
+		for _, ban := range bans {
+			if !yield(ban.Prefix) {
+				return
+			}
+		}
+	}
+}
+
+// bansInForce returns the operator's bans in the kernel, or the saved ones if weir is not attached.
+func bansInForce(store banstore.Store, running *loader.Limiter) ([]loader.Ban, error) {
+	if running != nil {
+		return running.Bans()
+	}
+	if store.Dir == "" {
+		return nil, errNoBanStore
+	}
+	return loadSavedBans(store)
+}
+
+var errNoBanStore = fmt.Errorf("%w, and there is no state directory to keep bans in; attach first, or give --state-dir", loader.ErrNotAttached)
