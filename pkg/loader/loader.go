@@ -35,7 +35,9 @@ var (
 
 // Config is a policy and the way it runs.
 type Config struct {
-	Policy  *policy.Policy `json:"policy"`
-	Origin  string         `json:"origin"`  // where the policy came from, for status
-	Observe bool           `json:"observe"` // count what would be dropped, and drop nothing
+	Policy *policy.Policy `json:"policy"`
+	Origin string         `json:"origin"` // where the policy came from, for status
+	// StateDir is where the caller keeps bans on disk. The loader only remembers it.
+	StateDir string `json:"state_dir,omitempty"`
+	Observe  bool   `json:"observe"` // count what would be dropped, and drop nothing
 }
