@@ -107,7 +107,7 @@ func (o *applyOptions) run(cmd *cobra.Command) error {
 		}
 		done = "kept the running policy,"
 	}
-	next.Observe = o.observe || before.Observe && !o.enforce
+	next.Observe, next.StateDir = o.observe || before.Observe && !o.enforce, before.StateDir
 
 	store, err := storeInUse(cmd, running)
 	if err != nil {

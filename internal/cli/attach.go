@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -76,12 +77,11 @@ func (o *attachOptions) run(cmd *cobra.Command, interfaces []string) error {
 		return err
 	}
 
-	var nextDir string
 	dir, chosen := stateDir(cmd)
-	if nextDir = banstore.DefaultDir(); chosen || running == nil {
-		nextDir = dir
+	if next.StateDir = before.StateDir; chosen || running == nil {
+		next.StateDir = dir
 	}
-	store := banstore.Store{Dir: nextDir}
+	store := banstore.Store{Dir: next.StateDir}
 	change := policyChange{running: running, next: next}
 	if change.restored, err = bansToRestore(store, running); err != nil {
 		return err
@@ -96,7 +96,7 @@ func (o *attachOptions) run(cmd *cobra.Command, interfaces []string) error {
 			return err
 		}
 	}
-	if running != nil && !sameDirectory(banstore.DefaultDir(), nextDir) {
+	if running != nil && !sameDirectory(before.StateDir, next.StateDir) {
 		if err := moveBans(running, store); err != nil {
 			return err
 		}
@@ -143,9 +143,12 @@ func (o *attachOptions) choosePolicy(cmd *cobra.Command, running *loader.Limiter
 	}
 	next.Observe = o.observe || outlineOf(running).Observe
 	if running != nil {
-		err = refuseToChangeOthers(running, next, interfaces)
+		if refusal := refuseToChangeOthers(running, next, interfaces); refusal != nil {
+			_, misspelt := loader.Diagnose(interfaces...) // which would be the real mistake
+			return next, "", cmp.Or(misspelt, refusal)
+		}
 	}
-	return next, fmt.Sprintf(choice, describePolicy(next)), err
+	return next, fmt.Sprintf(choice, describePolicy(next)), nil
 }
 
 func refuseToChangeOthers(running *loader.Limiter, next loader.Config, interfaces []string) error {
@@ -175,7 +178,7 @@ func namesOutside(names, group []string) []string {
 
 // moveBans saves the kernel's bans in a store that is about to take over.
 func moveBans(running *loader.Limiter, store banstore.Store) error {
-	bans, err := running.Bans()
+	bans, err := ownBans(running)
 	if err != nil {
 		return err
 	}

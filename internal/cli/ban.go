@@ -48,7 +48,7 @@ so ban that.`,
 	cmd.Flags().Var(&options.span, "for", "lift the ban after `TIME`, such as 10m, 1h or 7d (default: never)")
 	cmd.Flags().StringVar(&options.reason, "reason", "", "note `TEXT` with the ban, for weir bans")
 	cmd.Flags().BoolVar(&options.force, "force", false, forceUsage)
-	return cmd
+	return withFleetBan(cmd, &options)
 }
 
 func (o *banOptions) run(cmd *cobra.Command, args []string) error {
@@ -128,7 +128,7 @@ func checkRoomForBans(store banstore.Store, running *loader.Limiter, prefixes []
 // unsaveBans makes the store agree with the kernel about prefixes that the kernel has refused,
 // or the next attach would fail on them too.
 func unsaveBans(store banstore.Store, running *loader.Limiter, prefixes []netip.Prefix) error {
-	held, err := running.Bans()
+	held, err := ownBans(running)
 	if err != nil {
 		return err
 	}
@@ -140,12 +140,16 @@ func unsaveBans(store banstore.Store, running *loader.Limiter, prefixes []netip.
 	return errors.Join(store.Remove(absent), saveBans(store, held))
 }
 
-func (o *banOptions) report(cmd *cobra.Command, store banstore.Store, running *loader.Limiter, prefixes []netip.Prefix) error {
-	span := "permanently"
-	if o.span > 0 {
-		span = "for " + o.span.String()
+// term says how long the bans last.
+func (o *banOptions) term() string {
+	if o.span == 0 {
+		return "permanently"
 	}
-	sayf(cmd, "banned %s %s", describePrefixes(prefixes), span)
+	return "for " + o.span.String()
+}
+
+func (o *banOptions) report(cmd *cobra.Command, store banstore.Store, running *loader.Limiter, prefixes []netip.Prefix) error {
+	sayf(cmd, "banned %s %s", describePrefixes(prefixes), o.term())
 	switch {
 	case running == nil:
 		warnf(cmd, "weir is not attached, so nothing is dropped until: weir attach IFACE")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/weir-xdp/weir/internal/fleet"
 	"github.com/weir-xdp/weir/internal/render"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
@@ -108,6 +109,8 @@ func writeBansTable(w io.Writer, bans []loader.Ban, now time.Time) error {
 				}
 				if ban.Rule != "" {
 					row[3] = "rule " + policy.Printable(ban.Rule)
+				} else if fleet.Owns(ban.Reason) {
+					row[3] = "fleet"
 				}
 			}
 			if !yield(row) {

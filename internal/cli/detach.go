@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weir-xdp/weir/internal/banstore"
 	"github.com/weir-xdp/weir/internal/render"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
@@ -71,7 +70,7 @@ func runDetach(cmd *cobra.Command, interfaces []string) error {
 // unsavedBans counts the bans that only the kernel has, as far as it can tell.
 func unsavedBans(editor *loader.Editor) int {
 	running, err := editor.Running()
-	if err != nil || banstore.DefaultDir() /*SD*/ != "" {
+	if err != nil || running.Outline().StateDir != "" {
 		return 0
 	}
 	snapshot, err := running.Snapshot()

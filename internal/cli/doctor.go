@@ -84,11 +84,9 @@ func writeDiagnosis(w io.Writer, d *loader.Diagnosis) error {
 			table.Row("  mode", mode+" expected; not attached")
 		}
 		offloads := slices.DeleteFunc(slices.Sorted(maps.Keys(device.Offloads)), func(name string) bool { return !device.Offloads[name] })
-		for _, fact := range [][2]string{{"because", device.Reason}, {"for native", device.NativeCommand}, {"offloads on", strings.Join(offloads, ", ")}} {
-			if fact[1] != "" {
-				addFacts(table, "  "+fact[0], fact[1])
-			}
-		}
+		addFacts(table, "  because", device.Reason)
+		addFacts(table, "  for native", device.NativeCommand)
+		addFacts(table, "  offloads on", strings.Join(offloads, ", "))
 		addFacts(table, "  other programs", device.OtherPrograms...)
 	}
 	return table.Write(w)

@@ -79,17 +79,36 @@ func Main(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	if err == nil {
 		return 0
 	}
-	// A line that starts with FILE:LINE:COLUMN is one that an editor can jump to.
-	if problems, ok := errors.AsType[policy.Problems](err); ok && problems.Error() == err.Error() {
-		fmt.Fprintln(stderr, render.Text(err.Error()))
-		return 1
+	failure, ran := errors.AsType[runError](err)
+	if ran {
+		printError(stderr, failure.error)
+	} else {
+		fmt.Fprintln(stderr, "weir:", render.Text(strings.TrimSpace(err.Error())))
 	}
-	fmt.Fprintln(stderr, "weir:", render.Text(strings.TrimSpace(err.Error())))
-	if errors.As(err, new(runError)) && !errors.As(err, new(usageError)) {
+	if ran && !errors.As(err, new(usageError)) {
 		return 1
 	}
 	fmt.Fprintf(stderr, "See '%s --help'.\n", cmd.CommandPath())
 	return 2
+}
+
+// printError gives each error one line, whatever the paths and names in it hold.
+func printError(w io.Writer, err error) {
+	message := err.Error()
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && errors.Join(joined.Unwrap()...).Error() == message {
+		for _, part := range joined.Unwrap() {
+			printError(w, part)
+		}
+		return
+	}
+	switch {
+	case errors.As(err, new(policy.Problems)): // editors jump to a line that starts FILE:LINE:COLUMN
+		fmt.Fprintln(w, render.Text(message))
+	case strings.HasPrefix(message, "weir "):
+		fmt.Fprintln(w, render.Line(message))
+	default:
+		fmt.Fprintln(w, "weir:", render.Line(message))
+	}
 }
 
 // classifyErrors marks what the commands return as runError, and makes errors of the two mistakes

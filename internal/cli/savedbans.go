@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weir-xdp/weir/internal/banstore"
+	"github.com/weir-xdp/weir/internal/fleet"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
 )
@@ -21,7 +22,7 @@ func storeInUse(cmd *cobra.Command, running *loader.Limiter) (banstore.Store, er
 	if running == nil {
 		return banstore.Store{Dir: dir}, nil
 	}
-	attached := banstore.DefaultDir() /*SD*/
+	attached := running.Outline().StateDir
 	switch {
 	case !chosen || sameDirectory(dir, attached):
 		return banstore.Store{Dir: attached}, nil
@@ -70,6 +71,12 @@ func bansToRestore(store banstore.Store, running *loader.Limiter) ([]loader.Ban,
 		i, found := slices.BinarySearchFunc(held, ban, compareBans)
 		return found && held[i].Until.Equal(ban.Until) && held[i].Reason == ban.Reason
 	}), err
+}
+
+// ownBans returns the kernel's bans without the fleet's, which are saved in the fleet's store alone.
+func ownBans(running *loader.Limiter) ([]loader.Ban, error) {
+	bans, err := running.Bans()
+	return slices.DeleteFunc(bans, func(ban loader.Ban) bool { return fleet.Owns(ban.Reason) }), err
 }
 
 // comparePrefixes is the order of [loader.Limiter.Bans].

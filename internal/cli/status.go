@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/weir-xdp/weir/internal/banstore"
+	"github.com/weir-xdp/weir/internal/fleet"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
 	"github.com/weir-xdp/weir/pkg/stats"
@@ -21,6 +21,7 @@ type statusReport struct {
 	stats.Snapshot
 	StateDir string       `json:"state_dir"`
 	Rates    *stats.Rates `json:"rates,omitempty"`
+	Fleet    *stats.Fleet `json:"fleet,omitempty"`
 	// Alerts are about the traffic and the limiter now, the most pressing first.
 	Alerts []string `json:"alerts"`
 	// Reboot lists what would differ after a reboot.
@@ -70,6 +71,7 @@ func readStatus(cmd *cobra.Command, sample time.Duration) (*statusReport, error)
 	if errors.Is(err, loader.ErrNotAttached) {
 		report.Snapshot = stats.Snapshot{Time: time.Now(), Interfaces: []stats.Interface{}, Counters: stats.Counters{Rules: []stats.Rule{}}}
 		report.StateDir, _ = stateDir(cmd)
+		report.Fleet = fleet.Status(nil)
 		if dir, atBoot := configDir(cmd); atBoot && sample > 0 {
 			report.Reboot = append(report.Reboot, bootWhileDetached(dir)...)
 		}
@@ -78,7 +80,7 @@ func readStatus(cmd *cobra.Command, sample time.Duration) (*statusReport, error)
 		return nil, err
 	}
 	defer running.Close()
-	report.Attached, report.outline, report.StateDir = true, running.Outline().Policy, banstore.DefaultDir() /*SD*/
+	report.Attached, report.outline, report.StateDir = true, running.Outline().Policy, running.Outline().StateDir
 
 	var boot *bootPlan
 	if dir, atBoot := configDir(cmd); atBoot && sample > 0 {
@@ -87,6 +89,7 @@ func readStatus(cmd *cobra.Command, sample time.Duration) (*statusReport, error)
 	if err := report.measure(running, sample); err != nil {
 		return nil, err
 	}
+	report.Fleet = fleet.Status(report.outline)
 	report.Alerts = append(report.Alerts, report.alerts()...)
 	if boot != nil {
 		changes, err := boot.changes(running, report)

@@ -32,6 +32,7 @@ func (r *statusReport) alerts() []string {
 			add("%s", alert)
 		}
 	}
+	alerts = append(alerts, fleetAlerts(r.Fleet)...)
 	if r.Tables.Errors > 0 {
 		add("%s could not enter the table of sources; if this grows, raise tables: {sources: ...} in the policy",
 			render.Counted(r.Tables.Errors, "bucket", "buckets"))

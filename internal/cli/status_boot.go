@@ -60,7 +60,11 @@ func (p *bootPlan) changes(running *loader.Limiter, report *statusReport) ([]str
 	if report.Observe {
 		changes = append(changes, "--observe would end, and weir would drop; observe: true on each rule lasts")
 	}
-	if atBoot := banstore.DefaultDir(); report.Bans > 0 && atBoot != "" && !sameDirectory(atBoot, report.StateDir) {
+	local := report.Bans
+	if report.Fleet != nil {
+		local -= report.Fleet.Bans
+	}
+	if atBoot := banstore.DefaultDir(); local > 0 && atBoot != "" && !sameDirectory(atBoot, report.StateDir) {
 		changes = append(changes, fmt.Sprintf("the bans would be those in %s, where the present ones are not kept", atBoot))
 	}
 	return changes, err

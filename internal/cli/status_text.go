@@ -18,6 +18,7 @@ func (r *statusReport) write(w io.Writer) error {
 	if !r.Attached {
 		fmt.Fprintf(w, "%s, so nothing is limited.\nTo start: weir attach IFACE\n", loader.ErrNotAttached)
 		facts := render.NewTable()
+		addFacts(facts, "Fleet", fleetSummary(r.Fleet))
 		addFacts(facts, "After a reboot", r.Reboot...)
 		return facts.Write(w)
 	}
@@ -176,6 +177,7 @@ func (r *statusReport) factTable() *render.Table {
 	} else {
 		addFacts(table, "Conntrack", "not available: connections behind NAT, as in containers, get no second chance; see weir doctor")
 	}
+	addFacts(table, "Fleet", fleetSummary(r.Fleet))
 	addFacts(table, "After a reboot", r.Reboot...)
 	var exits []string
 	for _, hook := range r.Interfaces {
@@ -196,10 +198,12 @@ func (r *statusReport) pressure() string {
 	return text
 }
 
-// addFacts adds a row for each line, with the label on the first.
+// addFacts adds a row for each line that is not empty, with the label on the first.
 func addFacts(table *render.Table, label string, lines ...string) {
 	for _, line := range lines {
-		table.Row(label, render.Line(line))
-		label = ""
+		if line != "" {
+			table.Row(label, render.Line(line))
+			label = ""
+		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 func init() { register(newUnbanCommand) }
 
 func newUnbanCommand() *cobra.Command {
-	return &cobra.Command{
+	return withFleetUnban(&cobra.Command{
 		Use:   "unban ADDR|CIDR...",
 		Short: "Lift bans",
 		Long: `Lift the bans of exactly these addresses or prefixes, and any automatic ban that
@@ -27,7 +27,7 @@ unban is safe to repeat. It warns if a wider ban or the deny list still applies.
 		ValidArgsFunction: cobra.NoFileCompletions,
 		PreRun:            dieOnInterrupt,
 		RunE:              runUnban,
-	}
+	})
 }
 
 func runUnban(cmd *cobra.Command, args []string) error {
