@@ -1,0 +1,96 @@
+package top
+
+import (
+	"slices"
+
+	"github.com/weir-xdp/weir/pkg/stats"
+)
+
+// memory is how many intervals a row's history and state cover.
+const memory = 10
+
+// track follows one row across intervals.
+type track struct {
+	talker  stats.Talker // in the latest interval
+	history []Sample
+	tokens  []float64 // sampled Steps times an interval, so that a short recovery shows
+	source  stats.Source
+	bucket  *stats.Bucket
+	shown   bool
+}
+
+func keepLast[T any](values []T, value T, most int) []T {
+	return append(slices.Delete(values, 0, max(0, len(values)+1-most)), value)
+}
+
+func fill(bucket *stats.Bucket) float64 { return bucket.Tokens / float64(bucket.Burst) }
+
+func (t *track) noteTokens(source stats.Source) {
+	level := "per_source"
+	if t.talker.Subnet {
+		level = "per_subnet"
+	}
+	var emptiest *stats.Bucket
+	for i := range source.Buckets {
+		if bucket := &source.Buckets[i]; bucket.Level == level && (emptiest == nil || fill(bucket) < fill(emptiest)) {
+			emptiest = bucket
+		}
+	}
+	if t.source, t.bucket = source, emptiest; emptiest != nil {
+		t.tokens = keepLast(t.tokens, fill(emptiest), memory*Steps)
+	}
+}
+
+// lingers reports whether the row is worth showing while it is silent, as between two bursts.
+func (t *track) lingers() bool { return slices.ContainsFunc(t.history, wasRefused) }
+
+func wasRefused(s Sample) bool { return s.Dropped > 0 }
+
+// state takes whether the rule's shared limits have lately refused anyone.
+func (t *track) state(crowding bool) State {
+	const low = 0.25
+	first := slices.IndexFunc(t.history, wasRefused)
+	switch {
+	case !t.talker.Subnet && t.source.BannedFor > 0:
+		return Banned
+	case first < 0:
+		return Fine
+	case len(t.tokens) == 0 || slices.Min(t.tokens) > low:
+		if t.talker.Subnet {
+			return Limited
+		} else if crowding {
+			return Crowded
+		}
+	}
+	if t.recovered() || t.paused(first) {
+		return Bursting
+	}
+	return Empty
+}
+
+// recovered reports whether the bucket has gained a real share of its tokens since it ran low.
+func (t *track) recovered() bool {
+	if t.bucket == nil {
+		return false
+	}
+	// Even a steady flood leaves a packet's worth to come and go.
+	packet := 1.0
+	if t.bucket.Unit == "bytes" {
+		packet = 1514
+	}
+	gain, least := max(0.25, 2*packet/float64(t.bucket.Burst)), 1.0
+	for _, tokens := range t.tokens {
+		if tokens-least >= gain {
+			return true
+		}
+		least = min(least, tokens)
+	}
+	return false
+}
+
+// paused reports whether a whole interval passed without a refusal, and not just between the packets
+// of a slow source whose bucket stays empty.
+func (t *track) paused(since int) bool {
+	refilling := t.bucket == nil || t.bucket.Rate >= 1
+	return refilling && slices.ContainsFunc(t.history[since:], func(s Sample) bool { return !wasRefused(s) })
+}
