@@ -17,17 +17,13 @@ INLINE __u64 prefix_mask(__s64 length)
 	return length >= 64 ? -1ULL : bpf_cpu_to_be64(-1ULL << (64 - length));
 }
 
-static long try_ban_length(__u32 step, struct ban_search *search)
+/* Whether a ban of the i-th prefix length in use holds the source. */
+INLINE bool banned_at_length(const struct ban_search *search, __u64 i)
 {
-	__u64 i = step;
-
-	barrier_var(i);
-	if (i >= BAN_LENGTHS)
-		return 1;
 	__s64 length = (__s64)control.ban_length[search->ipv6 & 1][i] - 1;
 
 	if (length < 0)
-		return 0;
+		return false;
 	struct ban_key key = {
 		.address.word[0] = search->source.word[0] & prefix_mask(length),
 		.address.word[1] = search->source.word[1] & prefix_mask(length - 64),
@@ -36,7 +32,14 @@ static long try_ban_length(__u32 step, struct ban_search *search)
 	};
 	struct ban *ban = bpf_map_lookup_elem(&bans, &key);
 
-	if (!ban || ban->until <= search->now)
+	return ban && ban->until > search->now;
+}
+
+static long try_ban_length(__u32 step, struct ban_search *search)
+{
+	__u64 i = step;
+
+	if (!below(&i, BAN_LENGTHS) || !banned_at_length(search, i))
 		return 0;
 	search->found = true;
 	return 1;
@@ -53,7 +56,7 @@ GLOBAL int search_bans(const struct packet *packet)
 }
 
 /* The filter has a bit for each IPv4 /24, which IPv6 /32s share by hash. */
-INLINE bool is_banned(const struct packet *packet)
+INLINE bool may_be_banned(const struct packet *packet)
 {
 	if (likely(!READ_ONCE(control.bans)))
 		return false;
@@ -62,7 +65,19 @@ INLINE bool is_banned(const struct packet *packet)
 		    (32 - BAN_FILTER_BITS);
 	__u64 *word = entry(&ban_filter, bit / 64);
 
-	return word && *word >> (bit % 64) & 1 && search_bans(packet);
+	return word && *word >> (bit % 64) & 1;
+}
+
+/* Returns true, false or NEEDS_CARE. Without care, only the first length is tried. */
+INLINE __u32 is_banned(const struct packet *packet, bool careful)
+{
+	if (careful)
+		return search_bans(packet);
+	struct ban_search search = {packet->source, packet->now, is_ipv6(packet)};
+
+	if (banned_at_length(&search, 0))
+		return true;
+	return control.ban_length_count[search.ipv6 & 1] > 1 ? NEEDS_CARE : false;
 }
 
 INLINE struct bucket_key offender_key(const struct packet *packet, rule_t *rule)
@@ -71,12 +86,8 @@ INLINE struct bucket_key offender_key(const struct packet *packet, rule_t *rule)
 }
 
 /* Returns how much longer the rule bans the packet's source. */
-GLOBAL __u64 auto_banned_for(const struct packet *packet, __u32 index)
+INLINE __u64 auto_banned_for(const struct packet *packet, rule_t *rule)
 {
-	rule_t *rule = rule_at(index);
-
-	if (!packet || !rule)
-		return 0;
 	struct rule_state *state = entry(&rule_states, rule->slot);
 
 	if (!state || state->banned_until <= packet->now)

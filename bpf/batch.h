@@ -1,79 +1,62 @@
 /* Programs that are run on a batch of requests instead of being attached. */
 #pragma once
 
-#include "parse.h"
 #include "path.h"
 
-TABLE(records, struct record, 1);
 TABLE(queries, struct query, 1);
 struct batch batch SEC(".data.batch");
 
+DEFINE_JUDGE(judge_record, struct xdp_md, SITE_SIMULATION)
+
 /* Puts one recorded packet through the data path, on the record's clock. */
-GLOBAL int simulate_record(struct xdp_md *ctx, __u32 index)
+static long simulate_record(__u32 index, struct xdp_md **context)
 {
 	struct record *record = entry(&records, index);
+	struct xdp_md *ctx = *context;
 
 	if (!record)
-		return 0;
-	__u64 kept = record->kept;
+		return 1;
+	__u64 kept = record->kept, held = ctx->data_end - ctx->data;
 
 	barrier_var(kept);
+	record->outcome = OUTCOMES;
 	if (kept < ETH_HLEN || kept > RECORD_BYTES ||
-	    bpf_xdp_adjust_tail(ctx, kept - bpf_xdp_get_buff_len(ctx)) ||
-	    bpf_xdp_store_bytes(ctx, 0, record->data, kept)) {
-		record->outcome = OUTCOMES;
+	    (kept != held && bpf_xdp_adjust_tail(ctx, kept - held)) ||
+	    bpf_xdp_store_bytes(ctx, 0, record->data, kept))
 		return 0;
-	}
 
-	struct packet packet = {.bytes = record->length, .segments = 1};
-
-	parse(ctx, SITE_SIMULATION, &packet, ctx->data, ctx->data_end, record->raw_ip);
-	packet.now = packet.precise_now = record->time << WORD_SHIFT;
-	packet.connection = record->connection;
-	struct decision decision = decide(ctx, SITE_SIMULATION, &packet);
-
-	record->rule = decision.rule;
-	record->outcome = decision.outcome;
-	return 0;
-}
-
-static long next_record(__u32 index, struct xdp_md **ctx)
-{
-	simulate_record(*ctx, index);
+	record->outcome = judge_record(ctx, index);
 	return 0;
 }
 
 /* Reads one source's buckets under one rule, or charges one for what it took on other hosts. */
-GLOBAL int answer_query(__u32 position)
+GLOBAL int answer_query(__u32 index)
 {
-	struct query *query = entry(&queries, position);
-	rule_t *rule = query ? rule_at(query->rule) : NULL;
+	struct query *query = entry(&queries, index);
+	struct packet packet = {.bytes = ETH_ZLEN, .segments = 1};
+	struct judge judge = {&packet};
 
-	if (!query || !rule)
+	if (!query || !judge_with(&judge, query->rule))
 		return 0;
-	struct packet packet = {
-		.source = query->address,
-		.family = query->family,
-		.bytes = ETH_ZLEN,
-		.segments = 1,
-	};
-
-	read_clocks(&packet);
-	if (batch.time)
-		packet.now = packet.precise_now = batch.time << WORD_SHIFT;
+	judge.state = entry(&rule_states, judge.rule->slot);
+	if (!judge.state)
+		return 0;
+	packet.source = query->address;
+	packet.family = query->family;
+	packet.now = packet.precise_now = batch.time << WORD_SHIFT;
+	if (!batch.time) {
+		coarse_clock(&packet.now, true);
+		packet.precise_now = precise_clock();
+	}
 	if (query->debit)
-		return !operate(&packet, query->rule, query->debit_meter, DEBIT, query->debit);
+		return !operate(&judge, query->debit_meter, DEBIT, query->debit, true);
 
-	__u32 standing = standing_of(&packet, rule, query->rule, false);
-
-	query->standing = standing;
-	query->banned_for = auto_banned_for(&packet, query->rule);
+	query->standing = standing_of(&judge, false, true);
+	query->banned_for = auto_banned_for(&packet, judge.rule);
 	for (int kind = 0; kind < METER_SUBNET_SHARE; kind++) {
-		__u64 depth = depth_of(&rule->meter[kind], standing);
-		__u64 needed = operate(&packet, query->rule, kind, CHECK, -1ULL);
-
-		query->owed[kind] = operate(&packet, query->rule, kind, PEEK, 0);
-		query->excess[kind] = needed - lesser(needed, depth);
+		query->owed[kind] = operate(&judge, kind, PEEK, 0, true);
+		query->excess[kind] = excess(operate(&judge, kind, CHECK, TRY_AGAIN, true),
+					     depth_of(&judge.rule->meter[kind], query->standing));
 	}
 	return 0;
 }

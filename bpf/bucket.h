@@ -24,20 +24,20 @@ enum operation {
 	DEBIT, /* charge the request's depth, whatever the bucket owes */
 };
 
-/* An attempt answers what the bucket owes with the packet's cost added, or one of these. */
-#define ATTEMPT_LOST_RACE  (-1ULL)
-#define ATTEMPT_NEEDS_CARE (-2ULL)
+/* An attempt answers what the bucket owes with the packet's cost added, or that it must be made
+ * again with care. That is more than any depth, and nothing has been charged.
+ */
+#define TRY_AGAIN (-1ULL)
 
 /* One operation on one bucket. */
 struct request {
 	const struct packet *packet;
 	meter_t *meter;
 	__u64 depth; /* refuse if the bucket would owe more */
-	__u64 answer;
 	__u32 slot;
-	__u16 history; /* the meter's place in histories */
-	__u8 kind;
-	__u8 operation;
+	__u32 history; /* the meter's place in histories */
+	__u32 kind;
+	__u32 operation;
 };
 
 INLINE __u64 time_of(__u64 word)
@@ -47,16 +47,15 @@ INLINE __u64 time_of(__u64 word)
 
 INLINE __u64 debt_of(__u64 word, __u64 now)
 {
-	__u64 time = time_of(word);
-
-	return time > now ? time - now : 0;
+	return excess(time_of(word), now);
 }
 
 INLINE __u64 clock_of(const struct request *request)
 {
-	if (uses(USES_PRECISE_CLOCK) && request->meter->precise)
-		return request->packet->precise_now;
-	return request->packet->now;
+	__u64 coarse = request->packet->now, precise = request->packet->precise_now;
+
+	return uses(request->packet, USES_PRECISE_CLOCK) && request->meter->precise ? precise :
+										      coarse;
 }
 
 INLINE __u64 generation_bits(meter_t *meter)
@@ -67,14 +66,14 @@ INLINE __u64 generation_bits(meter_t *meter)
 /* Fractions of a nanosecond add up in *carry, so that no rate is rounded. A race on the carry
  * moves a bucket by less than a nanosecond, either way.
  */
-INLINE __u64 cost_of(const struct request *request, __u16 *carry)
+INLINE __u64 cost_of(const struct request *request, __u32 *carry)
 {
 	meter_t *meter = request->meter;
-	__u64 units = uses(USES_BYTES) && meter->per_byte ? request->packet->bytes :
-							    request->packet->segments;
-	__u64 cost = meter->cost * units;
+	__u64 bytes = request->packet->bytes, segments = request->packet->segments;
+	bool per_byte = request->kind < METER_SUBNET_SHARE ? request->kind & 1 : meter->per_byte;
+	__u64 units = per_byte ? bytes : segments, cost = meter->cost * units;
 
-	if (uses(USES_FRACTIONS)) {
+	if (uses(request->packet, USES_FRACTIONS)) {
 		__u64 fractions = meter->fraction * units + *carry;
 
 		*carry = fractions;
@@ -101,7 +100,7 @@ GLOBAL __u64 carry_over(__u64 word, __u32 index, __u32 generation, __u64 now)
 		__u64 at = READ_ONCE(change->at)				    ?:
 				   __sync_val_compare_and_swap(&change->at, 0, now) ?:
 										      now;
-		__u64 debt = lesser(time - lesser(time, at), change->cap);
+		__u64 debt = lesser(excess(time, at), change->cap);
 
 		time = lesser(time, at) +
 		       time_of((debt >> (change->down & 63)) * change->multiplier >>
@@ -110,26 +109,19 @@ GLOBAL __u64 carry_over(__u64 word, __u32 index, __u32 generation, __u64 now)
 	return time | generation << WORD_GENERATION_SHIFT | (word & (WORD_HEAVY | WORD_PARITY));
 }
 
-INLINE bool is_current(const struct request *request, __u64 word, __u64 now)
+INLINE bool is_current(const struct request *request, __u64 word)
 {
-	return (word & WORD_GENERATION) == generation_bits(request->meter) &&
-	       word < now + request->meter->impossible;
+	return (word & WORD_GENERATION) == generation_bits(request->meter);
 }
 
 /* Returns the word as the running policy reads it. */
 INLINE __u64 current_word(const struct request *request, __u64 word, __u64 now)
 {
-	if ((word & WORD_GENERATION) != generation_bits(request->meter))
+	if (!is_current(request, word))
 		word = carry_over(word, request->history, request->meter->generation, now);
-	if ((word & WORD_GENERATION) == generation_bits(request->meter) &&
-	    word >= now + request->meter->impossible)
+	if (is_current(request, word) && word >= now + request->meter->impossible)
 		word &= WORD_FLAGS;
 	return word;
-}
-
-INLINE bool swap_word(__u64 *word, __u64 old, __u64 new)
-{
-	return __sync_val_compare_and_swap(word, old, new) == old;
 }
 
 /* What an operation does to a debt. */
@@ -145,7 +137,7 @@ INLINE struct effect effect_of(const struct request *request, __u64 debt, __u64 
 	case TAKE:
 		return (struct effect){debt + cost, debt + cost, debt + cost <= request->depth};
 	case REFUND:
-		return (struct effect){0, debt - lesser(debt, cost), debt};
+		return (struct effect){0, excess(debt, cost), debt};
 	case DEBIT:
 		debt = time_of(lesser(debt + request->depth, request->meter->impossible / 2));
 		return (struct effect){debt, debt, true};
@@ -156,25 +148,53 @@ INLINE struct effect effect_of(const struct request *request, __u64 debt, __u64 
 	}
 }
 
+/* Replaces a word. If persistent, a charge that only lost to other charges is added to theirs
+ * instead, so that no CPU starves however many contend.
+ */
+INLINE bool commit(const struct request *request, __u64 *word, __u64 old, __u64 new, __u64 cost,
+		   bool persistent)
+{
+	__u64 found = __sync_val_compare_and_swap(word, old, new);
+
+	if (likely(found == old))
+		return true;
+	if (!persistent || request->operation != TAKE || (old ^ new) & WORD_FLAGS)
+		return false;
+
+	/* The word must have the same flags, still be in debt, and have room for this charge. */
+	__u64 least = clock_of(request) | (new &WORD_FLAGS), room = request->depth - cost;
+
+	if ((found - least) & WORD_FLAGS || found - least > room)
+		return false;
+	found = __sync_fetch_and_add(word, cost);
+	if (!((found - least) & WORD_FLAGS) && found - least <= room)
+		return true;
+	__sync_fetch_and_sub(word, cost);
+	return false;
+}
+
 /* One attempt on a rule's total, which has a fixed place. */
 INLINE __u64 attempt_total(const struct request *request, struct rule_state *state, bool careful)
 {
 	__u64 unit = request->kind & 1, now = clock_of(request);
 	__u64 stored = READ_ONCE(state->total[unit]), word = stored;
-	__u16 carry = state->carry[unit];
+	__u32 carry = state->carry[unit];
 
-	if (unlikely(!is_current(request, word, now))) {
-		if (!careful)
-			return ATTEMPT_NEEDS_CARE;
+	if (careful)
 		word = current_word(request, word, now);
-	}
-	struct effect effect = effect_of(request, debt_of(word, now), cost_of(request, &carry));
+	else if (unlikely(!is_current(request, word) || word >= now + request->meter->impossible))
+		return TRY_AGAIN;
+
+	__u64 cost = cost_of(request, &carry);
+	struct effect effect = effect_of(request, debt_of(word, now), cost);
 
 	if (effect.changes)
 		word = (now + effect.debt) | (word & WORD_FLAGS);
-	if (word != stored && !swap_word(&state->total[unit], stored, word))
-		return ATTEMPT_LOST_RACE;
-	if (uses(USES_FRACTIONS) && effect.changes)
+	else if (word == stored)
+		return effect.answer;
+	if (!commit(request, &state->total[unit], stored, word, cost, careful && effect.changes))
+		return TRY_AGAIN;
+	if (uses(request->packet, USES_FRACTIONS) && effect.changes)
 		state->carry[unit] = carry;
 	return effect.answer;
 }

@@ -132,7 +132,7 @@ INLINE __u32 ask_kernel(void *ctx, enum site site, const struct packet *packet, 
 			fill_tuple(&tuple, packet, ipv6);
 		}
 	}
-	if (!uses(USES_CONNTRACK))
+	if (!uses(packet, USES_CONNTRACK))
 		return found;
 	__u32 tracked = ask_conntrack(ctx, site, &tuple, ipv6, packet->protocol);
 
@@ -154,20 +154,23 @@ INLINE __u32 reply_port_mark(__u16 port, __u64 now)
 /* An answer holds for one tick of the coarse clock, so a flood or a download of one flow pays for
  * one lookup a tick.
  */
+INLINE __u64 *cached_connection(const struct packet *packet, __u64 *stamp)
+{
+	__u64 hash = hash_of_flow(packet, (__u64)packet->protocol << 32 |
+						  (__u64)packet->source_port << 16 | packet->port);
+
+	*stamp = (hash + packet->now) & ~(__u64)CONNECTION_MASK;
+	return entry(&flows, hash >> 56);
+}
+
 INLINE __u32 look_up_connection(void *ctx, enum site site, const struct packet *packet)
 {
 	if (!packet)
 		return CONNECTION_NONE;
-	__u64 hash = hash_of_flow(packet, (__u64)packet->protocol << 32 |
-						  (__u64)packet->source_port << 16 | packet->port);
-	__u64 stamp = (hash + packet->now) & ~(__u64)CONNECTION_MASK;
-	__u64 *cached = entry(&flows, hash >> 56);
+	__u64 stamp, *cached = cached_connection(packet, &stamp);
 
 	if (!cached)
 		return CONNECTION_NONE;
-	if ((*cached ^ stamp) <= CONNECTION_MASK)
-		return *cached & CONNECTION_MASK;
-
 	__u32 found = is_ipv6(packet) ? ask_kernel(ctx, site, packet, true) :
 					ask_kernel(ctx, site, packet, false);
 	__u16 port = bpf_ntohs(packet->port);
@@ -193,27 +196,36 @@ GLOBAL __u32 connection_tc(struct __sk_buff *ctx, const struct packet *packet)
 /* UDP replies come to ephemeral ports, unless NAT chose the port. Other ports get a lookup for a
  * sample of their refusals, and for all of them once a reply has been found there.
  */
-INLINE bool may_be_udp_reply(const struct packet *packet, struct tally *tally)
+INLINE bool may_be_udp_reply(const struct packet *packet, struct tally *tally, bool careful)
 {
 	__u16 port = bpf_ntohs(packet->port);
 
 	if (port >= settings.ephemeral_first)
 		return true;
-	if (port < FIRST_UNPRIVILEGED_PORT || !uses(USES_CONNTRACK))
+	if (port < FIRST_UNPRIVILEGED_PORT || !uses(packet, USES_CONNTRACK))
 		return false;
-	return reply_port_mark(port, packet->now) - *reply_port_slot(port) <= 1 ||
-	       ++tally->unasked % UNASKED_SAMPLE == 0;
+	return careful || reply_port_mark(port, packet->now) - *reply_port_slot(port) <= 1 ||
+	       unlikely(++tally->unasked % UNASKED_SAMPLE == 0);
 }
 
-INLINE __u32 connection_of(void *ctx, enum site site, const struct packet *packet,
-			   struct tally *tally)
+/* Returns an enum connection or NEEDS_CARE. */
+INLINE __u32 connection_of(const struct context *context, const struct packet *packet,
+			   struct tally *tally, bool careful)
 {
-	if (site == SITE_NONE || (packet->flags & (PACKET_PORTS | PACKET_SYN)) != PACKET_PORTS)
+	if ((packet->flags & (PACKET_PORTS | PACKET_SYN)) != PACKET_PORTS)
 		return CONNECTION_NONE;
-	if (site == SITE_SIMULATION)
-		return packet->connection;
-	if (packet->protocol == IPPROTO_UDP ? !may_be_udp_reply(packet, tally) :
+	if (context->site == SITE_SIMULATION)
+		return context->record->connection & CONNECTION_MASK;
+	if (packet->protocol == IPPROTO_UDP ? !may_be_udp_reply(packet, tally, careful) :
 					      packet->protocol != IPPROTO_TCP)
 		return CONNECTION_NONE;
-	return site == SITE_TC ? connection_tc(ctx, packet) : connection_xdp(ctx, packet);
+
+	__u64 stamp, *cached = cached_connection(packet, &stamp);
+
+	if (cached && (*cached ^ stamp) <= CONNECTION_MASK)
+		return *cached & CONNECTION_MASK;
+	if (!careful)
+		return NEEDS_CARE;
+	return context->site == SITE_TC ? connection_tc(context->ctx, packet) :
+					  connection_xdp(context->ctx, packet);
 }

@@ -11,6 +11,8 @@ enum {
 	NOT_ESSENTIAL = 0,
 	ON_LINK_HOP_LIMIT = 255, /* no router has forwarded such a packet */
 	PROTOCOL_VRRP = 112,
+	ICMP_TOO_BIG = 3 << 8 | 4,
+	ICMPV6_ECHO = 128,
 	PORT_DHCP_SERVER = 67,
 	PORT_DHCP_CLIENT = 68,
 	PORT_DHCP6_CLIENT = 546,
@@ -92,8 +94,8 @@ GLOBAL __u32 essential_rule(const struct packet *packet)
 		return essential_udp(packet);
 	case IPPROTO_ICMPV6:
 		return is_ipv6(packet) ? essential_icmpv6(packet) : NOT_ESSENTIAL;
-	case IPPROTO_ICMP: /* type 3, code 4 */
-		return packet->port == bpf_htons(0x0304) ? RULE_TOO_BIG : NOT_ESSENTIAL;
+	case IPPROTO_ICMP:
+		return packet->port == bpf_htons(ICMP_TOO_BIG) ? RULE_TOO_BIG : NOT_ESSENTIAL;
 	case IPPROTO_IGMP:
 		return packet->hop_limit == 1 ? RULE_MULTICAST : NOT_ESSENTIAL;
 	case IPPROTO_AH: /* VRRP with authentication goes to 224.0.0.18 */
@@ -113,16 +115,17 @@ GLOBAL __u32 essential_rule(const struct packet *packet)
 	 PORT_BIT(PORT_DHCP6_SERVER) | PORT_BIT(PORT_BFD) | PORT_BIT(PORT_BFD_ECHO) |            \
 	 PORT_BIT(PORT_BFD_MULTIHOP) | PORT_BIT(PORT_BFD_LAG))
 
-/* Rules out nearly all TCP and UDP without a call. */
-INLINE __u32 essential(const struct packet *packet)
+/* Rules out nearly all TCP and UDP, and pings, without a call. */
+INLINE bool may_be_essential(const struct packet *packet)
 {
-	if (packet->protocol == IPPROTO_UDP) {
-		__u16 port = bpf_ntohs(packet->port);
+	__u16 port = bpf_ntohs(packet->port);
 
-		if (port > PORT_BFD_LAG || likely(!(ESSENTIAL_PORT_BITS >> (port & 63) & 1)))
-			return NOT_ESSENTIAL;
-	} else if (packet->protocol == IPPROTO_TCP) {
-		return NOT_ESSENTIAL;
-	}
-	return essential_rule(packet);
+	if (packet->protocol == IPPROTO_UDP)
+		return unlikely(ESSENTIAL_PORT_BITS >> (port & 63) & 1) && port <= PORT_BFD_LAG &&
+		       essential_udp(packet);
+	if (packet->protocol == IPPROTO_ICMP)
+		return port == ICMP_TOO_BIG;
+	if (packet->protocol == IPPROTO_ICMPV6)
+		return port >> 8 != ICMPV6_ECHO;
+	return packet->protocol != IPPROTO_TCP;
 }

@@ -62,22 +62,22 @@ INLINE bool wanted_for_capture(const struct packet *packet, __u32 slot, bool ref
 		       control.capture_address.word[1];
 }
 
-INLINE bool copy_out(void *ctx, enum site site, const struct packet *packet, __u32 slot,
-		     __u32 outcome, __u64 room)
+INLINE void copy_out(void *ctx, enum site site, const struct packet *packet, __u32 slot,
+		     __u32 outcome, __u64 room, struct capture_cpu *cpu)
 {
 	struct captured *sample =
 		bpf_ringbuf_reserve(&captures, __builtin_offsetof(struct captured, data) + room, 0);
 
-	if (!sample)
-		return false;
-	__u64 kept = packet->bytes < control.capture_bytes ? packet->bytes : control.capture_bytes;
+	if (!sample) {
+		cpu->lost++;
+		return;
+	}
+	__u64 last = lesser(lesser(packet->bytes, control.capture_bytes), room) - 1, kept = 0;
 
-	barrier_var(kept);
-	if (kept > room)
-		kept = room;
-	if (kept < 1 || (site == SITE_TC ? bpf_skb_load_bytes(ctx, 0, sample->data, kept) :
-					   bpf_xdp_load_bytes(ctx, 0, sample->data, kept)))
-		kept = 0;
+	if (below(&last, room) &&
+	    !(site == SITE_TC ? bpf_skb_load_bytes(ctx, 0, sample->data, last + 1) :
+				bpf_xdp_load_bytes(ctx, 0, sample->data, last + 1)))
+		kept = last + 1;
 	sample->time = bpf_ktime_get_ns();
 	sample->length = packet->bytes;
 	sample->kept = kept;
@@ -87,7 +87,6 @@ INLINE bool copy_out(void *ctx, enum site site, const struct packet *packet, __u
 	sample->outcome = outcome;
 	sample->raw_ip = hook.raw_ip;
 	bpf_ringbuf_submit(sample, 0);
-	return true;
 }
 
 INLINE int listen(void *ctx, enum site site, const struct packet *packet, __u32 index,
@@ -122,9 +121,9 @@ INLINE int listen(void *ctx, enum site site, const struct packet *packet, __u32 
 	}
 	cpu->word = word + cost;
 	if (packet->bytes <= HEADER_BYTES || control.capture_bytes <= HEADER_BYTES)
-		cpu->lost += !copy_out(ctx, site, packet, rule->slot, outcome, HEADER_BYTES);
+		copy_out(ctx, site, packet, rule->slot, outcome, HEADER_BYTES, cpu);
 	else
-		cpu->lost += !copy_out(ctx, site, packet, rule->slot, outcome, CAPTURE_BYTES);
+		copy_out(ctx, site, packet, rule->slot, outcome, CAPTURE_BYTES, cpu);
 	return 0;
 }
 

@@ -9,58 +9,55 @@
 
 typedef const volatile struct list list_t;
 
-/* An address as a number. IPv4 fills the top of high. */
-struct search {
-	__u64 high;
-	__u64 low;
-	struct span span;
-	__u32 ipv6;
-	__u32 class;
+enum {
+	MAX_HALVINGS = 25
 };
 
-/* Looks at the middle of the span and keeps the half with the last boundary at or below. */
-static long halve(__u32 step, struct search *search)
+/* Sets above to all ones if the boundary lies above the address. IPv4 fills the top of high. */
+INLINE bool read_boundary(__u32 index, __u64 high, __u64 low, bool ipv6, __u64 *above, __u32 *class)
 {
-	__u32 half = search->span.count / 2, middle = search->span.first + half, class;
-	bool below;
-
-	if (search->ipv6) {
-		struct boundary6 *boundary = entry(&boundaries6, middle);
+	if (ipv6) {
+		struct boundary6 *boundary = entry(&boundaries6, index);
 
 		if (!boundary)
-			return 1;
-		below = boundary->start_high < search->high ||
-			(boundary->start_high == search->high &&
-			 boundary->start_low <= search->low);
-		class = boundary->class;
+			return false;
+		__u64 start = boundary->start_high, address = high;
+
+		if (unlikely(start == high))
+			start = boundary->start_low, address = low;
+		/* The borrow of address - start. */
+		*above = (__s64)((~address & start) | (~(address ^ start) & (address - start))) >>
+			 63;
+		*class = boundary->class;
 	} else {
-		struct boundary4 *boundary = entry(&boundaries4, middle);
+		struct boundary4 *boundary = entry(&boundaries4, index);
 
 		if (!boundary)
-			return 1;
-		below = boundary->start <= search->high >> 32;
-		class = boundary->class;
+			return false;
+		*above = (__s64)((high >> 32) - boundary->start) >> 63;
+		*class = boundary->class;
 	}
-	if (below) {
-		search->class = class;
-		search->span.first = middle + 1;
-		search->span.count -= half + 1;
-	} else {
-		search->span.count = half;
-	}
-	return !search->span.count;
+	return true;
 }
 
-GLOBAL __u32 search_list(__u64 high, __u64 low, __u32 ipv6, __u32 slot)
+/* Returns the class of the last boundary at or below the address. The span's first one is. */
+INLINE __u32 search_span(const struct span *span, __u64 high, __u64 low, bool ipv6)
 {
-	struct span *span = entry(&list_index, slot);
+	__u32 first = span->first, count = span->count, class = 0;
+	__u64 above;
 
-	if (!span)
-		return 0;
-	struct search search = {.high = high, .low = low, .span = *span, .ipv6 = ipv6};
+#pragma nounroll
+	for (int i = 0; i < MAX_HALVINGS && count > 1; i++) {
+		__u32 half = count / 2;
 
-	bpf_loop(32, halve, &search, 0);
-	return search.class;
+		if (!read_boundary(first + half, high, low, ipv6, &above, &class))
+			break;
+		barrier_var(above);
+		first += half & ~above;
+		count -= half;
+	}
+	read_boundary(first, high, low, ipv6, &above, &class);
+	return class;
 }
 
 INLINE __u32 class_in(list_t *list, const struct address *address, bool ipv6)
@@ -78,8 +75,10 @@ INLINE __u32 class_in(list_t *list, const struct address *address, bool ipv6)
 
 	if (slot > list->index_last)
 		slot = list->index_last;
-	return search_list(high, ipv6 ? bpf_be64_to_cpu(address->word[1]) : 0, ipv6,
-			   list->index_base + slot);
+	struct span *span = entry(&list_index, list->index_base + slot);
+
+	return span ? search_span(span, high, ipv6 ? bpf_be64_to_cpu(address->word[1]) : 0, ipv6) :
+		      0;
 }
 
 INLINE __u32 class_of(list_t lists[2], const struct packet *packet, const struct address *address)
@@ -91,5 +90,7 @@ INLINE __u32 class_of(list_t lists[2], const struct packet *packet, const struct
 
 INLINE __u32 source_class(const struct packet *packet)
 {
-	return uses(USES_SOURCE_LIST) ? class_of(settings.source_list, packet, &packet->source) : 0;
+	return uses(packet, USES_SOURCE_LIST) ?
+		       class_of(settings.source_list, packet, &packet->source) :
+		       0;
 }

@@ -13,6 +13,10 @@
 /* A global function is verified once, whoever calls it. Its pointer arguments may be null. */
 #define GLOBAL __noinline
 
+/* For loops that the compiler would enter in the middle, which the verifier of Linux 6.1 rejects.
+ */
+#define PLAIN_LAYOUT __attribute__((minsize))
+
 #define likely(x)	     __builtin_expect(!!(x), 1)
 #define unlikely(x)	     __builtin_expect(!!(x), 0)
 #define READ_ONCE(x)	     (*(volatile typeof(x) *)&(x))
@@ -61,6 +65,7 @@ MAP(usage, HASH, struct bucket_key, __u64, 1, 0);
 MAP(talkers, LRU_HASH, struct talker_key, struct talker, 1 << 14, 0);
 TABLE(talker_tags, __u64, 1 << 16);
 MAP(capture_cpus, PERCPU_ARRAY, __u32, struct capture_cpu, 1, 0);
+TABLE(records, struct record, 1);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
@@ -70,26 +75,31 @@ struct {
 typedef const volatile struct rule rule_t;
 typedef const volatile struct meter meter_t;
 
-INLINE bool uses(enum feature feature)
-{
-	return settings.features & feature;
-}
-
 INLINE void *entry(void *array, __u32 index)
 {
 	return bpf_map_lookup_elem(array, &index);
 }
 
+/* A bounds check that the verifier can follow: no use of the index moves ahead of it. */
+INLINE bool below(__u64 *index, __u64 count)
+{
+	if (__builtin_constant_p(*index))
+		return *index < count;
+	barrier_var(*index);
+	if (unlikely(*index >= count))
+		return false;
+	barrier_var(*index);
+	return true;
+}
+
 INLINE rule_t *rule_at(__u64 index)
 {
-	barrier_var(index); /* keeps the check and the use on one register, for the verifier */
-	return index < RULE_TABLE ? &rules[index] : NULL;
+	return below(&index, RULE_TABLE) ? &rules[index] : NULL;
 }
 
 INLINE meter_t *meter_at(rule_t *rule, __u64 kind)
 {
-	barrier_var(kind);
-	return rule && kind < METERS ? &rule->meter[kind] : NULL;
+	return rule && below(&kind, METERS) ? &rule->meter[kind] : NULL;
 }
 
 INLINE bool has(rule_t *rule, enum meter_kind kind)

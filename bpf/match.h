@@ -9,14 +9,14 @@
 
 #define DE_BRUIJN 0x03f79d71b4cb0a89ULL
 
-INLINE void intersect(struct rule_set *candidates, __u32 index)
+INLINE void intersect(const struct packet *packet, struct rule_set *candidates, __u32 index)
 {
 	struct rule_set *set = entry(&rule_sets, index);
 
 	if (!set)
 		return;
 	candidates->word[0] &= set->word[0];
-	if (!uses(USES_MANY_RULES))
+	if (!uses(packet, USES_MANY_RULES))
 		return;
 	for (int i = 1; i < RULE_SET_WORDS; i++)
 		candidates->word[i] &= set->word[i];
@@ -50,29 +50,30 @@ INLINE __u32 match(const struct packet *packet, __u32 class)
 {
 	struct rule_set candidates = {{-1, -1, -1, -1}};
 
-	if (!uses(USES_MATCH))
+	if (!uses(packet, USES_MATCH))
 		return settings.only_rule;
 
-	intersect(&candidates, protocol_set(packet));
-	if (uses(USES_PORT))
-		intersect(&candidates, sets_of_port(packet, packet->port)->port);
-	if (uses(USES_SOURCE_PORT))
-		intersect(&candidates, sets_of_port(packet, packet->source_port)->source_port);
-	if (uses(USES_LENGTH)) {
+	intersect(packet, &candidates, protocol_set(packet));
+	if (uses(packet, USES_PORT))
+		intersect(packet, &candidates, sets_of_port(packet, packet->port)->port);
+	if (uses(packet, USES_SOURCE_PORT))
+		intersect(packet, &candidates,
+			  sets_of_port(packet, packet->source_port)->source_port);
+	if (uses(packet, USES_LENGTH)) {
 		struct value_sets *sets = entry(&value_sets, packet->ip_length);
 
 		if (sets)
-			intersect(&candidates, sets->length);
+			intersect(packet, &candidates, sets->length);
 	}
-	if (uses(USES_FROM))
-		intersect(&candidates, class);
-	if (uses(USES_TO))
-		intersect(&candidates,
+	if (uses(packet, USES_FROM))
+		intersect(packet, &candidates, class);
+	if (uses(packet, USES_TO))
+		intersect(packet, &candidates,
 			  class_of(settings.destination_list, packet, &packet->destination));
 
 	if (candidates.word[0])
 		return lowest_rule(candidates.word[0], 0);
-	for (int i = 1; i < RULE_SET_WORDS && uses(USES_MANY_RULES); i++)
+	for (int i = 1; i < RULE_SET_WORDS && uses(packet, USES_MANY_RULES); i++)
 		if (candidates.word[i])
 			return lowest_rule(candidates.word[i], i);
 	return RULE_UNMATCHED;

@@ -4,150 +4,208 @@
 #include "sources.h"
 
 enum {
-	/* A lost race means that another CPU got on, so this many in a row does not happen. */
-	MAX_ATTEMPTS = 1 << 16,
+	MAX_ATTEMPTS = 16,
 	SOURCE_METERS = 1 << METER_SOURCE_PACKETS | 1 << METER_SOURCE_BYTES,
 	SUBNET_METERS = 1 << METER_SUBNET_PACKETS | 1 << METER_SUBNET_BYTES,
 	TOTAL_METERS = 1 << METER_TOTAL_PACKETS | 1 << METER_TOTAL_BYTES,
 	ESTABLISHED_METERS = 1 << METER_ESTABLISHED_PACKETS | 1 << METER_ESTABLISHED_BYTES,
+	USUAL_METERS = 1 << METER_SOURCE_PACKETS | 1 << METER_TOTAL_PACKETS,
 	PAID = METERS, /* in place of the meter that refused */
 };
 
-INLINE bool is_total(__u32 kind)
-{
-	return TOTAL_METERS >> kind & 1;
-}
-
-INLINE struct request request_for(const struct packet *packet, rule_t *rule, __u32 index,
-				  meter_t *meter, __u32 kind, __u32 operation, __u64 depth)
-{
-	return (struct request){
-		.packet = packet,
-		.meter = meter,
-		.depth = depth,
-		.answer = ATTEMPT_LOST_RACE,
-		.slot = rule->slot,
-		.history = index * METERS + kind,
-		.kind = kind,
-		.operation = operation,
-	};
-}
-
-static long attempt_with_care(__u32 attempt, struct request *request)
-{
-	if (is_total(request->kind)) {
-		struct rule_state *state = entry(&rule_states, request->slot);
-
-		if (state)
-			request->answer = attempt_total(request, state, true);
-	} else {
-		struct tally *tally = entry(&tallies, request->slot);
-
-		if (tally)
-			request->answer = attempt_keyed(request, tally, true);
-	}
-	return request->answer != ATTEMPT_LOST_RACE;
-}
-
-/* Returns what the bucket owes with the packet's cost added: above depth, that is a refusal. */
-GLOBAL __u64 operate(const struct packet *packet, __u32 index, __u32 kind, __u32 operation,
-		     __u64 depth)
-{
-	rule_t *rule = rule_at(index);
-	meter_t *meter = meter_at(rule, kind);
-
-	if (!packet || !rule || !meter)
-		return 0;
-	struct request request = request_for(packet, rule, index, meter, kind, operation, depth);
-
-	bpf_loop(MAX_ATTEMPTS, attempt_with_care, &request, 0);
-	return request.answer;
-}
-
 /* A rule, and what goes with it, while it judges one packet. */
 struct judge {
-	const struct packet *packet;
+	struct packet *packet;
 	rule_t *rule;
 	struct tally *tally;
 	struct rule_state *state; /* only if the rule has a shared bucket */
 	__u32 index;
+	/* What the quick copy leaves to the careful one. */
+	__u32 to_refund; /* meters, charged before another needed care */
+	__u32 to_learn;	 /* an enum lesson */
 };
 
-/* operate, with the common cases inline. kind and operation must be constants. */
-INLINE __u64 operate_quickly(const struct judge *judge, __u32 kind, __u32 operation, __u64 depth)
+INLINE bool judge_with(struct judge *judge, __u32 index)
 {
-	struct request request = request_for(judge->packet, judge->rule, judge->index,
-					     &judge->rule->meter[kind], kind, operation, depth);
-	__u64 answer = is_total(kind) ? attempt_total(&request, judge->state, false) :
-					attempt_keyed(&request, judge->tally, false);
+	judge->index = index;
+	judge->rule = rule_at(index);
+	if (!judge->rule)
+		return false;
+	judge->tally = entry(&tallies, judge->rule->slot);
+	return judge->tally;
+}
 
-	if (likely(answer < ATTEMPT_NEEDS_CARE))
-		return answer;
-	return operate(judge->packet, judge->index, kind, operation, depth);
+INLINE bool is_total(__u32 kind)
+{
+	return kind / 2 == METER_TOTAL_PACKETS / 2;
+}
+
+INLINE __u64 attempt(const struct judge *judge, __u32 kind, __u32 operation, __u64 depth,
+		     bool careful)
+{
+	struct request request = {
+		.packet = judge->packet,
+		.meter = meter_at(judge->rule, kind),
+		.depth = depth,
+		.slot = judge->rule->slot,
+		.history = judge->index * METERS + kind,
+		.kind = kind,
+		.operation = operation,
+	};
+
+	if (!request.meter)
+		return TRY_AGAIN;
+	if (!is_total(kind))
+		return attempt_keyed(&request, judge->tally, careful);
+	return judge->state ? attempt_total(&request, judge->state, careful) : TRY_AGAIN;
+}
+
+GLOBAL __u64 attempt_carefully(struct packet *packet, __u32 index, __u32 kind, __u32 operation,
+			       __u64 depth)
+{
+	struct judge judge = {packet};
+
+	if (!packet || !judge_with(&judge, index))
+		return TRY_AGAIN;
+	if (is_total(kind))
+		judge.state = entry(&rule_states, judge.rule->slot);
+	return attempt(&judge, kind, operation, depth, true);
+}
+
+/* Returns what the bucket owes with the packet's cost added: above depth, that is a refusal. */
+INLINE __u64 operate_carefully(struct packet *packet, __u32 index, __u32 kind, __u32 operation,
+			       __u64 depth)
+{
+#pragma nounroll
+	for (int i = 0; i < MAX_ATTEMPTS; i++) {
+		__u64 answer = attempt_carefully(packet, index, kind, operation, depth);
+
+		if (answer != TRY_AGAIN)
+			return answer;
+	}
+	/* Each attempt found room, and lost to CPUs that keep finding the bucket full. */
+	return 0;
+}
+
+INLINE __u64 operate(const struct judge *judge, __u32 kind, __u32 operation, __u64 depth,
+		     bool careful)
+{
+	if (careful)
+		return operate_carefully(judge->packet, judge->index, kind, operation, depth);
+	return attempt(judge, kind, operation, depth, false);
 }
 
 INLINE __u64 depth_of(meter_t *meter, __u64 standing)
 {
-	barrier_var(standing);
-	return standing < STANDINGS ? meter->depth[standing] : 0;
+	return meter && below(&standing, STANDINGS) ? meter->depth[standing] : 0;
 }
 
-/* Applies an operation to each of the given meters in turn, and returns the first that refuses. */
-GLOBAL __u32 operate_each(const struct packet *packet, __u32 index, __u32 meters, __u32 operation,
-			  __u32 standing)
+/* Returns PAID, the meter if it refuses, or NEEDS_CARE. */
+INLINE __u32 draw(struct judge *judge, __u32 kind, __u32 operation, __u32 standing, bool careful)
 {
-	rule_t *rule = rule_at(index);
+	__u64 depth = depth_of(meter_at(judge->rule, kind), standing);
+	__u64 owed = operate(judge, kind, operation, depth, careful);
 
-	for (__u32 kind = 0; rule && kind < METER_SUBNET_SHARE && meters >> kind; kind++) {
-		__u64 depth = depth_of(&rule->meter[kind], standing);
+	if (owed <= depth)
+		return PAID;
+	return !careful && owed == TRY_AGAIN ? NEEDS_CARE : kind;
+}
 
-		if (meters >> kind & 1 && operate(packet, index, kind, operation, depth) > depth)
-			return kind;
+/* Draws on each of the given meters in turn, until one does not pay. */
+INLINE __u32 draw_each(struct judge *judge, __u32 meters, __u32 operation, __u32 standing,
+		       bool careful)
+{
+#pragma nounroll
+	for (__u32 kind = 0; kind < METER_SUBNET_SHARE && meters >> kind; kind++) {
+		if (!(meters >> kind & 1))
+			continue;
+		__u32 refuser = draw(judge, kind, operation, standing, careful);
+
+		if (refuser != PAID)
+			return refuser;
+		if (operation == TAKE)
+			judge->to_refund |= 1 << kind;
 	}
 	return PAID;
+}
+
+GLOBAL int refund(struct packet *packet, __u32 index, __u32 meters)
+{
+#pragma nounroll
+	for (__u32 kind = 0; kind < METER_SUBNET_SHARE; kind++)
+		if (meters >> kind & 1)
+			operate_carefully(packet, index, kind, REFUND, 0);
+	return 0;
 }
 
 /* Charges all of the given meters or none. The caller has checked the shared ones, so a refund is
  * needed only after a lost race.
  */
-GLOBAL __u32 pay_each(const struct packet *packet, __u32 index, __u32 meters, __u32 standing)
+INLINE __u32 pay_each(struct judge *judge, __u32 meters, __u32 standing, bool careful)
 {
-	__u32 after_first = meters & (meters - 1) & ~(SUBNET_METERS | TOTAL_METERS);
-	__u32 refuser =
-		after_first ? operate_each(packet, index, after_first, CHECK, standing) : PAID;
+	__u32 unchecked = meters & (meters - 1) & ~(SUBNET_METERS | TOTAL_METERS), refuser = PAID;
 
-	if (refuser != PAID)
-		return refuser;
-	refuser = operate_each(packet, index, meters, TAKE, standing);
-	if (refuser < PAID && meters & ((1 << refuser) - 1))
-		operate_each(packet, index, meters & ((1 << refuser) - 1), REFUND, standing);
+	if (unchecked)
+		refuser = draw(judge,
+			       unchecked & SOURCE_METERS ? METER_SOURCE_BYTES :
+							   METER_ESTABLISHED_BYTES,
+			       CHECK, standing, careful);
+	if (refuser == PAID)
+		refuser = draw_each(judge, meters, TAKE, standing, careful);
 	return refuser;
 }
 
-INLINE __u32 limit_meters(rule_t *rule)
+/* Returns the result of pay_each, above the meters to refund if it is not PAID. */
+GLOBAL __u32 try_to_pay(struct packet *packet, __u32 index, __u32 meters, __u32 standing)
 {
-	return rule->meters & (SOURCE_METERS | SUBNET_METERS | TOTAL_METERS);
+	struct judge judge = {packet, rule_at(index), .index = index};
+	__u32 refuser = judge.rule ? pay_each(&judge, meters, standing, true) : PAID;
+
+	return refuser == PAID ? PAID : refuser | judge.to_refund << 8;
 }
 
-/* pay_each for a stranger, inline for the usual rules: packets per source, with or without a total.
- */
-INLINE __u32 pay(const struct judge *judge)
+INLINE __u32 pay_carefully(struct packet *packet, __u32 index, __u32 meters, __u32 standing)
 {
-	rule_t *rule = judge->rule;
-	__u32 meters = limit_meters(rule);
+	__u32 result = try_to_pay(packet, index, meters, standing);
 
-	if (unlikely((meters & ~(1 << METER_TOTAL_PACKETS)) != 1 << METER_SOURCE_PACKETS))
-		return pay_each(judge->packet, judge->index, meters, STANDING_STRANGER);
+	if (result >> 8)
+		refund(packet, index, result >> 8);
+	return result & 0xff;
+}
 
-	__u64 depth = rule->meter[METER_SOURCE_PACKETS].depth[STANDING_STRANGER];
+/* Whether a rule has limits other than packets per source and in total, which need no loop. */
+INLINE bool is_unusual(const struct judge *judge)
+{
+	return uses(judge->packet, USES_BYTES | USES_SUBNET) &&
+	       judge->rule->meters & ~USUAL_METERS & (SOURCE_METERS | SUBNET_METERS | TOTAL_METERS);
+}
 
-	if (operate_quickly(judge, METER_SOURCE_PACKETS, TAKE, depth) > depth)
-		return METER_SOURCE_PACKETS;
-	if (!judge->state)
-		return PAID;
-	depth = rule->meter[METER_TOTAL_PACKETS].depth[STANDING_STRANGER];
-	if (likely(operate_quickly(judge, METER_TOTAL_PACKETS, TAKE, depth) <= depth))
-		return PAID;
-	operate(judge->packet, judge->index, METER_SOURCE_PACKETS, REFUND, 0);
-	return METER_TOTAL_PACKETS;
+/* Older verifiers cannot follow the quick copy's loops to the end. Their stack limit marks them. */
+INLINE bool may_loop(bool careful)
+{
+	return careful || hook.deep_stack;
+}
+
+/* Charges the rule's limits. */
+INLINE __u32 pay(struct judge *judge, __u32 standing, bool careful)
+{
+	__u32 meters = judge->rule->meters & (SOURCE_METERS | SUBNET_METERS | TOTAL_METERS);
+	__u32 refuser = PAID;
+
+	if (careful)
+		return pay_carefully(judge->packet, judge->index, meters, standing);
+
+	if (is_unusual(judge) && may_loop(false)) {
+		refuser = pay_each(judge, meters, standing, false);
+	} else {
+		if (likely(meters & SOURCE_METERS))
+			refuser = draw(judge, METER_SOURCE_PACKETS, TAKE, STANDING_SHARE, false);
+		if (refuser != PAID || !judge->state)
+			return refuser;
+		refuser = draw(judge, METER_TOTAL_PACKETS, TAKE, standing, false);
+		judge->to_refund = meters & SOURCE_METERS;
+	}
+	if (likely(refuser == PAID))
+		judge->to_refund = 0;
+	return judge->to_refund ? NEEDS_CARE : refuser;
 }

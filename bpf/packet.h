@@ -16,9 +16,9 @@ struct packet {
 	struct address source;
 	struct address destination;
 	__u64 now;	   /* the coarse clock, as a word */
-	__u64 precise_now; /* only with USES_PRECISE_CLOCK */
+	__u64 precise_now; /* only if the rule needs it */
 	__u32 bytes;
-	__u32 segments; /* more than 1 if the kernel has merged packets */
+	__u16 segments; /* more than 1 if the kernel has merged packets */
 	__u16 ip_length;
 	__be16 source_port;
 	__be16 port; /* for ICMP, the type and code; for FAMILY_MAC, the EtherType */
@@ -26,17 +26,38 @@ struct packet {
 	__u8 protocol;
 	__u8 flags;
 	__u8 hop_limit;
-	__u8 connection; /* only in a simulation, which has no sockets to look at */
-	__u8 pad[5];
+	__u16 left_out; /* features that this copy of the path is compiled without */
 };
 
 /* Where the program runs. Always a constant, so the compiler keeps one branch. */
 enum site {
 	SITE_XDP,
 	SITE_TC,
-	SITE_SIMULATION,
-	SITE_NONE
+	SITE_SIMULATION
 };
+
+struct context {
+	void *ctx;
+	enum site site;
+	struct record *record; /* only in a simulation */
+};
+
+/* Most stages are compiled twice. With careful false they avoid calls, keep the packet in registers
+ * and handle the common cases; on any other they answer NEEDS_CARE, and the packet starts again in
+ * a copy with careful true, which handles everything. A call can cost as much as the whole quick
+ * copy.
+ */
+enum {
+	NEEDS_CARE = 0xff
+};
+
+/* The verifier removes what a policy does not use, but only the compiler frees its registers. */
+INLINE bool uses(const struct packet *packet, enum feature features)
+{
+	if (__builtin_constant_p(packet->left_out))
+		features &= ~packet->left_out;
+	return features && settings.features & features;
+}
 
 INLINE bool is_ipv6(const struct packet *packet)
 {
@@ -92,6 +113,14 @@ INLINE __u64 hash_of_flow(const struct packet *packet, __u64 value)
 }
 
 /* BPF has no conditional move, and a mispredicted branch costs more than the rest of a packet. */
+INLINE __u64 excess(__u64 a, __u64 b)
+{
+	__s64 difference = a - b, sign = difference >> 63;
+
+	barrier_var(sign);
+	return difference & ~sign;
+}
+
 INLINE __u64 lesser(__u64 a, __u64 b)
 {
 	__s64 difference = a - b, sign = difference >> 63;

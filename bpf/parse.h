@@ -111,7 +111,7 @@ INLINE bool parse_plain(struct packet *packet, const __u8 *at, const __u8 *end, 
 	if (raw_ip) {
 		type = type_of_raw_ip(*at);
 	} else {
-		type = ((const struct ethhdr *)at)->h_proto;
+		type = *(const __be16 *)(at + 2 * ETH_ALEN);
 		at += ETH_HLEN;
 		if (unlikely(type == bpf_htons(ETH_P_8021Q))) {
 			type = *(const __be16 *)(at + 2);
@@ -358,8 +358,8 @@ INLINE void finish_walk(struct cursor *cursor, struct packet *packet, struct fra
 	{                                                                                  \
 		return link_stage(ctx, site, packet, raw_ip);                              \
 	}                                                                                  \
-	GLOBAL __u64 name##_network(context *ctx, struct packet *packet,                   \
-				    struct fragment *fragment, __u32 offset)               \
+	GLOBAL PLAIN_LAYOUT __u64 name##_network(context *ctx, struct packet *packet,      \
+						 struct fragment *fragment, __u32 offset)  \
 	{                                                                                  \
 		return network_stage(ctx, site, packet, fragment, offset);                 \
 	}                                                                                  \
@@ -377,13 +377,38 @@ INLINE void finish_walk(struct cursor *cursor, struct packet *packet, struct fra
 DEFINE_WALK(walk_xdp, struct xdp_md, SITE_XDP)
 DEFINE_WALK(walk_tc, struct __sk_buff, SITE_TC)
 
-INLINE void parse(void *ctx, enum site site, struct packet *packet, __u64 data, __u64 end,
-		  bool raw_ip)
+/* Returns false if the packet is not plain and careful is false. */
+INLINE bool parse(const struct context *context, struct packet *packet, bool careful)
 {
-	if (likely(parse_plain(packet, (const __u8 *)data, (const __u8 *)end, raw_ip)))
-		return;
-	if (site == SITE_TC)
-		walk_tc(ctx, packet, raw_ip);
+	struct __sk_buff *skb = context->ctx;
+	struct xdp_md *xdp = context->ctx;
+	bool tc = context->site == SITE_TC, simulated = context->site == SITE_SIMULATION;
+	bool raw_ip = simulated ? context->record->raw_ip : hook.raw_ip;
+	const __u8 *data = (void *)(long)(tc ? skb->data : xdp->data);
+	const __u8 *end = (void *)(long)(tc ? skb->data_end : xdp->data_end);
+
+	packet->segments = 1;
+	if (simulated)
+		packet->bytes = context->record->length;
+	else if (tc)
+		packet->bytes = skb->len;
 	else
-		walk_xdp(ctx, packet, raw_ip);
+		packet->bytes = unlikely(hook.frags) ? bpf_xdp_get_buff_len(xdp) : end - data;
+
+	if (unlikely(!parse_plain(packet, data, end, raw_ip))) {
+		if (!careful)
+			return false;
+		if (tc)
+			walk_tc(skb, packet, raw_ip);
+		else
+			walk_xdp(xdp, packet, raw_ip);
+	}
+	if (tc && skb->gso_size) {
+		/* A sender on this machine, such as a virtual one, may leave gso_segs for later. */
+		__u32 segments = skb->gso_segs ?: (skb->len + skb->gso_size - 1) / skb->gso_size;
+
+		packet->segments = segments;
+		packet->ip_length = skb->len / segments;
+	}
+	return true;
 }

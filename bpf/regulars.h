@@ -27,6 +27,8 @@ enum {
 	WAYS_FOR_LEARNING = 3
 };
 
+#define TAG_SLACK (1ULL << (25 + WORD_SHIFT)) /* 34 ms, a few ticks */
+
 INLINE __u64 identity_of(const struct packet *packet, rule_t *rule)
 {
 	struct bucket_key key = key_of(packet, &rule->meter[METER_SOURCE_PACKETS], 0);
@@ -79,7 +81,7 @@ GLOBAL __u32 calm_at_moment(const struct packet *packet, __u32 index, __u32 then
 	__u32 now = moment(packet->now), calm = calm_of(&state->flood, then, now);
 
 	for (int kind = METER_SUBNET_PACKETS; kind <= METER_SUBNET_BYTES; kind++) {
-		if (!uses(USES_SUBNET) || !has(rule, kind))
+		if (!uses(packet, USES_SUBNET) || !has(rule, kind))
 			continue;
 		struct bucket_key key = key_of(packet, &rule->meter[kind], rule->meter[kind].id);
 		struct bucket *bucket = bpf_map_lookup_elem(&buckets, &key);
@@ -114,81 +116,110 @@ GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm)
 	return learning ? oldest % REGULAR_WAYS : REGULAR_WAYS;
 }
 
+/* What a packet that has passed may teach. Only a calm rule gives up an idle regular for it. */
+enum lesson {
+	NO_LESSON,
+	LESSON,
+	CALM_LESSON
+};
+
 /* Moves a source whose packet has passed one step toward being a regular. */
-GLOBAL int get_acquainted(const struct packet *packet, __u32 index, __u64 identity, __u64 way,
-			  __u32 calm)
+GLOBAL int get_acquainted(struct packet *packet, __u32 index, __u32 lesson)
 {
+	rule_t *rule = rule_at(index);
+
+	if (!packet || !rule)
+		return 0;
+	__u64 identity = identity_of(packet, rule);
 	struct regular_line *line = regular_line_of(identity);
 
-	if (!packet || !line)
+	if (!line)
 		return 0;
+	__u64 way = regular_way(line, identity);
 	__u32 now = moment(packet->now), next = SEEN_ONCE;
 
-	if (way < REGULAR_WAYS) {
-		__u32 seen = line->seen[way], known = line->mark[way] & ACQUAINTANCE_MASK;
+	if (below(&way, REGULAR_WAYS) && line->seen[way] + FORGET_AFTER > now) {
+		__u32 known = line->mark[way] & ACQUAINTANCE_MASK;
+		__u32 then =
+			known == REGULAR ? CALM : calm_at_moment(packet, index, line->seen[way]);
 
-		if (seen + FORGET_AFTER > now) {
-			__u32 then = known == REGULAR ? CALM : calm_at_moment(packet, index, seen);
-
-			if (then == NOT_YET_KNOWN)
-				return 0;
-			if (then == CALM)
-				next = known == SEEN_ONCE ? SEEN_TWICE : REGULAR;
-		}
+		if (then == NOT_YET_KNOWN)
+			return 0;
+		if (then == CALM)
+			next = known == SEEN_ONCE ? SEEN_TWICE : REGULAR;
 	}
 	if (next != REGULAR && calm_at_moment(packet, index, now) == IN_FLOOD)
 		return 0;
 	if (way >= REGULAR_WAYS)
-		way = way_to_give(line, now, calm);
-	barrier_var(way);
-	if (way < REGULAR_WAYS) {
+		way = way_to_give(line, now, lesson == CALM_LESSON);
+	if (below(&way, REGULAR_WAYS)) {
 		line->mark[way] = regular_tag(identity) | next;
 		line->seen[way] = now;
 	}
 	return 0;
 }
 
-/* Notes that a packet passed. Most packets find nothing to write. */
-INLINE void learn(const struct judge *judge, bool calm)
+/* Whether a packet that has passed is news. Most are not. */
+INLINE bool is_news(const struct judge *judge)
 {
 	__u64 identity = identity_of(judge->packet, judge->rule);
 	struct regular_line *line = regular_line_of(identity);
-	__u32 now = moment(judge->packet->now);
+	__u32 now = moment(judge->packet->now), known = UNSEEN;
 
 	if (!line)
-		return;
+		return false;
 	__u64 way = regular_way(line, identity);
 
-	barrier_var(way);
-	if (way < REGULAR_WAYS) {
-		bool regular = (line->mark[way] & ACQUAINTANCE_MASK) == REGULAR;
-
-		if (likely(now < line->seen[way] + (regular ? REFRESH_AFTER : SEPARATE_VISIT)))
-			return;
-	} else if (in_flood(&judge->state->flood, now)) {
-		return;
+	if (below(&way, REGULAR_WAYS)) {
+		known = line->mark[way] & ACQUAINTANCE_MASK;
+		if (likely(now <
+			   line->seen[way] + (known == REGULAR ? REFRESH_AFTER : SEPARATE_VISIT)))
+			return false;
+		if (known == SEEN_TWICE && line->seen[way] > judge->state->flood.calm_at)
+			known = SEEN_ONCE;
 	}
-	get_acquainted(judge->packet, judge->index, identity, way, calm);
+	return known >= SEEN_TWICE || !in_flood(&judge->state->flood, now);
 }
 
-INLINE bool is_regular(const struct packet *packet, __u32 index, __u64 identity)
+/* Returns true, false or NEEDS_CARE. */
+INLINE __u32 is_regular(const struct judge *judge, __u64 identity, bool careful)
 {
 	struct regular_line *line = regular_line_of(identity);
 	__u64 way = line ? regular_way(line, identity) : REGULAR_WAYS;
 
-	barrier_var(way);
-	if (!line || likely(way >= REGULAR_WAYS))
+	if (!line || likely(way >= REGULAR_WAYS) || !below(&way, REGULAR_WAYS))
 		return false;
 	__u32 known = line->mark[way] & ACQUAINTANCE_MASK, seen = line->seen[way];
 
-	if (known < SEEN_TWICE || seen + FORGET_AFTER <= moment(packet->now))
+	if (known < SEEN_TWICE || seen + FORGET_AFTER <= moment(judge->packet->now))
 		return false;
-	return known == REGULAR || calm_at_moment(packet, index, seen) == CALM;
+	if (known == REGULAR)
+		return true;
+	if (!was_calm(&judge->state->flood, seen))
+		return false;
+	if (!uses(judge->packet, USES_SUBNET))
+		return true;
+	return careful ? calm_at_moment(judge->packet, judge->index, seen) == CALM : NEEDS_CARE;
+}
+
+/* Tags are written no faster than lets each last about two seconds. Past that rate a retried SYN is
+ * better off with a chance of a tag that lasts than with one that is gone, and CPUs stop fighting
+ * over the table's cache lines.
+ */
+INLINE bool may_write_tag(const struct judge *judge)
+{
+	__u64 now = judge->packet->now, until = READ_ONCE(control.tags_until);
+
+	if (until > now + TAG_SLACK)
+		return false;
+	if (unlikely(++judge->tally->tags % TAG_BATCH == 0))
+		WRITE_ONCE(control.tags_until, now + excess(until, now) + settings.tag_batch_cost);
+	return true;
 }
 
 /* A word of the newcomers' table holds the 16-bit tags of the last four strangers that hashed to
  * it. */
-INLINE bool has_come_back(__u64 identity, bool leave_tag)
+INLINE bool has_come_back(const struct judge *judge, __u64 identity, bool leave_tag)
 {
 	const __u64 ones = 0x0001000100010001;
 	__u64 *slot = entry(&newcomers, identity >> settings.newcomers_shift);
@@ -197,18 +228,20 @@ INLINE bool has_come_back(__u64 identity, bool leave_tag)
 		return false;
 	__u64 tag = (__u16)(identity >> 20) ?: 1, tags = READ_ONCE(*slot);
 	__u64 differences = tags ^ tag * ones;
+	bool back = (differences - ones) & ~differences & ones << 15;
 
-	if (leave_tag && (__u16)differences)
+	if (leave_tag && (back ? (__u16)differences : may_write_tag(judge)))
 		WRITE_ONCE(*slot, tags << 16 | tag);
-	return (differences - ones) & ~differences & ones << 15;
+	return back;
 }
 
-INLINE enum standing standing_of(const struct packet *packet, rule_t *rule, __u32 index,
-				 bool leave_tag)
+/* Returns an enum standing or NEEDS_CARE. */
+INLINE __u32 standing_of(const struct judge *judge, bool leave_tag, bool careful)
 {
-	__u64 identity = identity_of(packet, rule);
+	__u64 identity = identity_of(judge->packet, judge->rule);
+	__u32 regular = is_regular(judge, identity, careful);
 
-	if (is_regular(packet, index, identity))
-		return STANDING_REGULAR;
-	return has_come_back(identity, leave_tag) ? STANDING_RETURNING : STANDING_STRANGER;
+	if (regular)
+		return regular == NEEDS_CARE ? NEEDS_CARE : STANDING_REGULAR;
+	return has_come_back(judge, identity, leave_tag) ? STANDING_RETURNING : STANDING_STRANGER;
 }

@@ -26,8 +26,10 @@ enum constants {
 	BAN_FILTER_BITS = 24,
 	BAN_FILTER_MULTIPLIER = 0x61c88647,
 	BAN_LENGTHS = 136,
+	TAG_BATCH = 256, /* newcomers' tags that a CPU writes before it accounts for them */
 	CLASS_ALLOWED = 1 << 30,
 	CLASS_DENIED = 1 << 29,
+	DEEP_STACK = 1024,
 	RECORD_BYTES = 488,
 	CAPTURE_BYTES = 1536,
 };
@@ -167,7 +169,8 @@ struct rule {
 	__u32 id;
 	__u16 meters;  /* one bit for each bucket that it has */
 	__u8 observed; /* OBSERVED or 0 */
-	__u8 pad[5];
+	__u8 precise;  /* some meter needs the precise clock */
+	__u8 pad[4];
 	__u64 seed;
 	__u64 ban_after;
 	__u64 ban_for;
@@ -238,7 +241,8 @@ struct policy_settings {
 	__u32 regulars_shift;
 	__u32 newcomers_shift;
 	__u64 multiplier[3]; /* secret and odd */
-	__u32 only_rule;     /* without USES_MATCH, the rule of every packet */
+	__u64 tag_batch_cost;
+	__u32 only_rule; /* without USES_MATCH, the rule of every packet */
 	__u32 unknown_protocol_set;
 	__u32 no_protocol_set;
 	__u32 pad;
@@ -257,6 +261,7 @@ struct policy_settings {
 struct hook {
 	__u8 raw_ip;
 	__u8 frags;
+	__u8 deep_stack; /* the kernel allows a chain of calls DEEP_STACK bytes */
 };
 
 /* State: carried from one program to the next. */
@@ -341,11 +346,13 @@ struct tally {
 	__u64 spilled;
 	__u64 errors;
 	__u64 auto_bans;
+	__u64 tags;
 	__u64 unasked; /* refusals with no connection lookup; a few of them get one */
 };
 
 /* What commands change while the program runs. A lease is a word, and lapses by itself. */
 struct control {
+	__u64 clock;	    /* see clock.h */
 	__u64 listen_until; /* the later of the next two */
 	__u64 watch_until;
 	__u64 capture_until;
@@ -361,6 +368,8 @@ struct control {
 	__u32 capture_passed;
 	__u32 capture_bytes;
 	__u64 capture_cost;	/* of one packet, on one CPU */
+	__u64 ban_revision;	/* for Go alone: grows with each change of the bans */
+	__u64 tags_until;	/* paces the writing of newcomers' tags, like a bucket's word */
 	__u32 reply_port[1024]; /* a port above the time when a reply last came to it */
 };
 

@@ -3,9 +3,6 @@
  * Every charge is one swap on a front entry. A light bucket, which owes little and has not been
  * refused, exists only there, so forged addresses never touch the hash map. A heavy one is also
  * written to the hash map under its exact key, and is read back from there if it loses its entry.
- *
- * Each function here is compiled twice. Inline, with careful false, it handles the common cases and
- * gives up before writing anything on the others. With careful true it handles everything.
  */
 #pragma once
 
@@ -61,22 +58,23 @@ INLINE __u64 lowest_rank(const struct front_line *line)
 }
 
 /* Writes a heavy bucket through to the hash map. */
-GLOBAL int store_bucket(const struct bucket_key *key, __u64 word, __u32 slot, __u32 calm_at)
+GLOBAL int store_bucket(const struct bucket_key *of, __u64 word, __u32 slot, __u32 calm_at)
 {
 	struct tally *tally = entry(&tallies, slot);
 
-	if (!key || !tally)
+	if (!of || !tally)
 		return 0;
-	struct bucket *bucket = bpf_map_lookup_elem(&buckets, key);
+	struct bucket_key key = *of; /* Linux 6.1 takes no argument of a global function as a key */
+	struct bucket *bucket = bpf_map_lookup_elem(&buckets, &key);
 
 	if (!bucket) {
 		struct bucket fresh = {.word = word, .flood.calm_at = calm_at};
 
-		if (!bpf_map_update_elem(&buckets, key, &fresh, BPF_NOEXIST)) {
+		if (!bpf_map_update_elem(&buckets, &key, &fresh, BPF_NOEXIST)) {
 			tally->promoted++;
 			return 0;
 		}
-		bucket = bpf_map_lookup_elem(&buckets, key);
+		bucket = bpf_map_lookup_elem(&buckets, &key);
 	}
 	if (!bucket) {
 		tally->errors++;
@@ -87,25 +85,26 @@ GLOBAL int store_bucket(const struct bucket_key *key, __u64 word, __u32 slot, __
 	return 0;
 }
 
-GLOBAL int record_usage(const struct bucket_key *key, __u64 used)
+GLOBAL int record_usage(const struct bucket_key *of, __u64 used)
 {
-	if (!key)
+	if (!of)
 		return 0;
-	__u64 *total = bpf_map_lookup_elem(&usage, key);
+	struct bucket_key key = *of;
+	__u64 *total = bpf_map_lookup_elem(&usage, &key);
 
 	if (total)
 		__sync_fetch_and_add(total, used);
 	else /* if this fails, the map is full of sources that were sampled sooner */
-		bpf_map_update_elem(&usage, key, &used, BPF_NOEXIST);
+		bpf_map_update_elem(&usage, &key, &used, BPF_NOEXIST);
 	return 0;
 }
 
 /* The tokens between two times, to the nearest whole sample. Costs nothing between samples. */
 INLINE __u64 usage_sample(const struct request *request, __u64 from, __u64 cost)
 {
-	if (!uses(USES_FLEET) || likely((from ^ (from + cost)) >> USAGE_SHIFT == 0) ||
-	    !request->meter->fleet || request->operation != TAKE ||
-	    control.fleet_until <= request->packet->now)
+	if (!uses(request->packet, USES_FLEET) ||
+	    likely((from ^ (from + cost)) >> USAGE_SHIFT == 0) || !request->meter->fleet ||
+	    request->operation != TAKE || control.fleet_until <= request->packet->now)
 		return 0;
 	return cost > 1ULL << USAGE_SHIFT ? cost : 1ULL << USAGE_SHIFT;
 }
@@ -150,6 +149,16 @@ INLINE bool claim(const struct request *request, struct place *place, __u64 rank
 	return __sync_val_compare_and_swap(&line->tag[place->way], old_tag, place->tag) == old_tag;
 }
 
+/* Whether a bucket is heavy after a charge. One that has filled up again turns light, unless a
+ * single packet is a large part of its burst.
+ */
+INLINE bool turns_heavy(meter_t *meter, __u64 word, __u64 now, __u64 debt, __u64 new_debt)
+{
+	if (likely(!(word & WORD_HEAVY)))
+		return unlikely(new_debt > meter->light) && debt;
+	return debt || (new_debt > meter->light && is_heavy(word, now));
+}
+
 /* One attempt on the bucket of the packet's source or subnet. */
 INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, bool careful)
 {
@@ -160,51 +169,54 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 	struct front_line *line = place.line;
 
 	if (!line)
-		return ATTEMPT_LOST_RACE;
+		return TRY_AGAIN;
 	place.way = likely_way(&place);
-	__u32 tag = READ_ONCE(line->tag[place.way]);
+	__u32 tag = READ_ONCE(line->tag[place.way]), carry = 0;
 	bool found = (tag ^ place.tag) < 2;
 	__u64 stored = 0, word = generation_bits(meter);
-	__u16 carry = 0;
 
 	if (found) {
 		place.tag = tag;
-		word = stored = READ_ONCE(line->word[place.way]);
-		carry = line->carry[place.way];
-		bool owned = !((stored >> 1 ^ tag) & 1);
+		stored = READ_ONCE(line->word[place.way]);
+		if (uses(request->packet, USES_FRACTIONS))
+			carry = line->carry[place.way];
+		__u64 differences = stored ^ (word | (tag & 1) << 1);
 
-		if (!careful && unlikely(!owned || !is_current(request, word, now)))
-			return ATTEMPT_NEEDS_CARE;
+		word = stored;
+		if (!careful && unlikely(differences & (WORD_GENERATION | WORD_PARITY)))
+			return TRY_AGAIN;
 		if (careful && READ_ONCE(line->tag[place.way]) != tag)
-			return ATTEMPT_LOST_RACE;
+			return TRY_AGAIN;
 		if (careful)
-			word = owned ? current_word(request, word, now) :
-				       absent_word(request, &key, line, now);
+			word = differences & WORD_PARITY ? absent_word(request, &key, line, now) :
+							   current_word(request, word, now);
 	} else if (careful) {
 		word = absent_word(request, &key, line, now);
 	} else if (unlikely(line->spilled_until > now)) {
-		return ATTEMPT_NEEDS_CARE;
+		return TRY_AGAIN;
 	}
 
-	__u64 debt = debt_of(word, now), cost = cost_of(request, &carry);
+	__u64 debt = debt_of(word, now), cost = cost_of(request, &carry), used = 0;
 	struct effect effect = effect_of(request, debt, cost);
-	bool was_heavy = is_heavy(word, now), heavy;
+	bool heavy = true;
 
-	if (effect.changes) {
-		heavy = was_heavy || (debt && effect.debt > meter->light);
-	} else {
+	if (request->operation <= TAKE && effect.answer > request->depth) {
 		/* A refusal writes only the first time, to make the bucket heavy. */
-		if (request->operation > TAKE || effect.answer <= request->depth || !debt)
+		if (likely(word == stored && word & WORD_HEAVY && debt < meter->impossible) ||
+		    !debt)
 			return effect.answer;
-		if (likely(word == stored && was_heavy))
-			return effect.answer;
+		if (!careful)
+			return TRY_AGAIN;
 		effect.debt = debt;
-		heavy = true;
+	} else if (!effect.changes) {
+		return effect.answer;
+	} else {
+		heavy = turns_heavy(meter, word, now, debt, effect.debt);
+		if (found)
+			used = usage_sample(request, now + debt, cost);
+		if (!careful && (heavy || used))
+			return TRY_AGAIN;
 	}
-	__u64 used = found && effect.changes ? usage_sample(request, now + debt, cost) : 0;
-
-	if (!careful && (heavy || used))
-		return ATTEMPT_NEEDS_CARE;
 
 	if (!found) {
 		__u64 rank = lowest_rank(line);
@@ -212,19 +224,22 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 		if (!effect.changes && rank > word)
 			return effect.answer;
 		if (!claim(request, &place, rank, &stored, tally))
-			return ATTEMPT_LOST_RACE;
+			return TRY_AGAIN;
 	}
-	word = (now + effect.debt) | (word & WORD_GENERATION) | (place.tag & 1) << 1 | heavy;
-	if (!swap_word(&line->word[place.way], stored, word))
-		return ATTEMPT_LOST_RACE;
+	/* A subnet's flood dates from when its bucket turns heavy or was last full. */
+	__u32 calm_at = word & WORD_HEAVY && debt ? 0 : moment(request->packet->now);
+	bool new_source = !found && !(word & WORD_HEAVY) && request->kind == METER_SOURCE_PACKETS;
 
-	if (uses(USES_FRACTIONS) && effect.changes)
+	word = (now + effect.debt) | (word & WORD_GENERATION) | (place.tag & 1) << 1 | heavy;
+	if (!commit(request, &line->word[place.way], stored, word, cost, careful && effect.changes))
+		return TRY_AGAIN;
+
+	if (uses(request->packet, USES_FRACTIONS) && effect.changes)
 		line->carry[place.way] = carry;
-	if (!found && !was_heavy && request->kind == METER_SOURCE_PACKETS)
+	if (new_source)
 		tally->new_sources++;
 	if (careful && heavy)
-		store_bucket(&key, word, request->slot,
-			     was_heavy && debt ? 0 : moment(request->packet->now));
+		store_bucket(&key, word, request->slot, calm_at);
 	if (careful && used)
 		record_usage(&key, used);
 	return effect.answer;

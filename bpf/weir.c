@@ -4,35 +4,26 @@
 
 #include <linux/pkt_cls.h>
 
+DEFINE_JUDGE(judge_xdp, struct xdp_md, SITE_XDP)
+DEFINE_JUDGE(judge_tc, struct __sk_buff, SITE_TC)
+
 SEC("xdp")
 int weir_xdp(struct xdp_md *ctx)
 {
-	struct packet packet = {.segments = 1};
-
-	packet.bytes = hook.frags ? bpf_xdp_get_buff_len(ctx) : ctx->data_end - ctx->data;
-	parse(ctx, SITE_XDP, &packet, ctx->data, ctx->data_end, hook.raw_ip);
-	return drops(ctx, SITE_XDP, &packet) ? XDP_DROP : XDP_PASS;
+	return is_drop(judge_xdp(ctx, 0)) ? XDP_DROP : XDP_PASS;
 }
 
 SEC("tc")
 int weir_tc(struct __sk_buff *ctx)
 {
-	struct packet packet = {.bytes = ctx->len, .segments = 1};
-
-	parse(ctx, SITE_TC, &packet, ctx->data, ctx->data_end, hook.raw_ip);
-	if (ctx->gso_size) {
-		/* A sender on this machine, such as a virtual one, may leave gso_segs for later. */
-		packet.segments = ctx->gso_segs ?: (ctx->len + ctx->gso_size - 1) / ctx->gso_size;
-		packet.ip_length = ctx->len / packet.segments;
-	}
 	/* "Unspecified" lets the interface's other filters run. */
-	return drops(ctx, SITE_TC, &packet) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+	return is_drop(judge_tc(ctx, 0)) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 }
 
 SEC("xdp")
 int weir_simulate(struct xdp_md *ctx)
 {
-	bpf_loop(batch.count, next_record, &ctx, 0);
+	bpf_loop(batch.count, simulate_record, &ctx, 0);
 	return XDP_PASS;
 }
 

@@ -131,14 +131,17 @@ const (
 	WeirConstantsBAN_FILTER_BITS       WeirConstants = 24
 	WeirConstantsBAN_FILTER_MULTIPLIER WeirConstants = 1640531527
 	WeirConstantsBAN_LENGTHS           WeirConstants = 136
+	WeirConstantsTAG_BATCH             WeirConstants = 256
 	WeirConstantsCLASS_ALLOWED         WeirConstants = 1073741824
 	WeirConstantsCLASS_DENIED          WeirConstants = 536870912
+	WeirConstantsDEEP_STACK            WeirConstants = 1024
 	WeirConstantsRECORD_BYTES          WeirConstants = 488
 	WeirConstantsCAPTURE_BYTES         WeirConstants = 1536
 )
 
 type WeirControl struct {
 	_              structs.HostLayout
+	Clock          uint64
 	ListenUntil    uint64
 	WatchUntil     uint64
 	CaptureUntil   uint64
@@ -160,6 +163,8 @@ type WeirControl struct {
 	CapturePassed   uint32
 	CaptureBytes    uint32
 	CaptureCost     uint64
+	BanRevision     uint64
+	TagsUntil       uint64
 	ReplyPort       [1024]uint32
 }
 
@@ -208,9 +213,10 @@ type WeirHistory struct {
 }
 
 type WeirHook struct {
-	_     structs.HostLayout
-	RawIp uint8
-	Frags uint8
+	_         structs.HostLayout
+	RawIp     uint8
+	Frags     uint8
+	DeepStack uint8
 }
 
 type WeirInternalRule uint32
@@ -274,6 +280,25 @@ type WeirOffender struct {
 	BannedUntil uint64
 }
 
+type WeirPacket struct {
+	_           structs.HostLayout
+	Source      WeirAddress
+	Destination WeirAddress
+	Now         uint64
+	PreciseNow  uint64
+	Bytes       uint32
+	Segments    uint16
+	IpLength    uint16
+	SourcePort  uint16
+	Port        uint16
+	Family      uint8
+	Protocol    uint8
+	Flags       uint8
+	HopLimit    uint8
+	LeftOut     uint16
+	_           [6]byte
+}
+
 type WeirPolicySettings struct {
 	_                  structs.HostLayout
 	Features           uint32
@@ -281,6 +306,7 @@ type WeirPolicySettings struct {
 	RegularsShift      uint32
 	NewcomersShift     uint32
 	Multiplier         [3]uint64
+	TagBatchCost       uint64
 	OnlyRule           uint32
 	UnknownProtocolSet uint32
 	NoProtocolSet      uint32
@@ -391,7 +417,8 @@ type WeirRule struct {
 	Id       uint32
 	Meters   uint16
 	Observed uint8
-	Pad      [5]uint8
+	Precise  uint8
+	Pad      [4]uint8
 	Seed     uint64
 	BanAfter uint64
 	BanFor   uint64
@@ -494,6 +521,7 @@ type WeirTally struct {
 	Spilled    uint64
 	Errors     uint64
 	AutoBans   uint64
+	Tags       uint64
 	Unasked    uint64
 }
 
@@ -530,6 +558,7 @@ const (
 	WeirMapRegulars      = "regulars"
 	WeirMapRuleSets      = "rule_sets"
 	WeirMapRuleStates    = "rule_states"
+	WeirMapScratch       = "scratch"
 	WeirMapTalkerTags    = "talker_tags"
 	WeirMapTalkers       = "talkers"
 	WeirMapTallies       = "tallies"
@@ -620,6 +649,7 @@ type WeirMapSpecs struct {
 	Regulars    *ebpf.MapSpec `ebpf:"regulars"`
 	RuleSets    *ebpf.MapSpec `ebpf:"rule_sets"`
 	RuleStates  *ebpf.MapSpec `ebpf:"rule_states"`
+	Scratch     *ebpf.MapSpec `ebpf:"scratch"`
 	TalkerTags  *ebpf.MapSpec `ebpf:"talker_tags"`
 	Talkers     *ebpf.MapSpec `ebpf:"talkers"`
 	Tallies     *ebpf.MapSpec `ebpf:"tallies"`
@@ -680,6 +710,7 @@ type WeirMaps struct {
 	Regulars    *ebpf.Map `ebpf:"regulars"`
 	RuleSets    *ebpf.Map `ebpf:"rule_sets"`
 	RuleStates  *ebpf.Map `ebpf:"rule_states"`
+	Scratch     *ebpf.Map `ebpf:"scratch"`
 	TalkerTags  *ebpf.Map `ebpf:"talker_tags"`
 	Talkers     *ebpf.Map `ebpf:"talkers"`
 	Tallies     *ebpf.Map `ebpf:"tallies"`
@@ -710,6 +741,7 @@ func (m *WeirMaps) Close() error {
 		m.Regulars,
 		m.RuleSets,
 		m.RuleStates,
+		m.Scratch,
 		m.TalkerTags,
 		m.Talkers,
 		m.Tallies,

@@ -111,6 +111,7 @@ type banTable struct {
 func withBanTable(maps mapSet, now instant, use func(*banTable) error) error {
 	return maps.withControl(func(control *xdp.WeirControl) error {
 		return withArray(maps[xdp.WeirMapBanFilter], func(filter []uint64) error {
+			defer func() { control.BanRevision++ }()
 			return use(&banTable{maps, now, control, filter})
 		})
 	})

@@ -9,6 +9,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"github.com/weir-xdp/weir/internal/xdp"
+	"github.com/weir-xdp/weir/pkg/loader/internal/hook"
 )
 
 // batchRunner is a program that is run, not attached, on requests in memory that it shares with Go.
@@ -34,6 +35,9 @@ func newBatchRunner[Request any](spec *ebpf.CollectionSpec, program, requests st
 		return nil, err
 	}
 	if err := r.own.create(spec.Maps[mapBatch], 0); err != nil {
+		return nil, err
+	}
+	if err := r.own.createConstant(mapHook, hookSettings(hook.Variant{})); err != nil {
 		return nil, err
 	}
 	if r.requests, r.unmap, err = mapArray[Request](r.own[requests]); err != nil {

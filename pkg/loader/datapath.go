@@ -14,6 +14,9 @@ import (
 	"github.com/weir-xdp/weir/pkg/loader/internal/hook"
 )
 
+// tagLifetime is how long a newcomer's tag should outlast a flood. TCP retries a SYN after a second.
+const tagLifetime = 2 * time.Second
+
 // datapath is one policy's maps and programs, ready to take over from the running ones. Building it
 // changes nothing that the running program reads.
 type datapath struct {
@@ -66,6 +69,8 @@ func newDatapath(m *manifest, running *Limiter, now time.Duration, kernelTypes *
 	tables.Settings.FrontShift = compile.IndexShift(size(xdp.WeirMapFront))
 	tables.Settings.RegularsShift = compile.IndexShift(size(xdp.WeirMapRegulars))
 	tables.Settings.NewcomersShift = compile.IndexShift(size(xdp.WeirMapNewcomers))
+	tables.Settings.TagBatchCost = xdp.Word(tagLifetime) * uint64(xdp.WeirConstantsTAG_BATCH) /
+		uint64(size(xdp.WeirMapNewcomers)*newcomerWays)
 
 	specs := d.spec.Maps
 	return d, errors.Join(
@@ -78,6 +83,7 @@ func newDatapath(m *manifest, running *Limiter, now time.Duration, kernelTypes *
 		createFrom(d.maps, specs[xdp.WeirMapListIndex], tables.Index),
 		createFrom(d.maps, specs[xdp.WeirMapBoundaries4], tables.Boundaries4),
 		createFrom(d.maps, specs[xdp.WeirMapBoundaries6], tables.Boundaries6),
+		d.maps.create(specs[xdp.WeirMapScratch], 0),
 		m.store(d.maps),
 	)
 }

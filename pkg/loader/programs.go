@@ -3,6 +3,7 @@ package loader
 import (
 	"cmp"
 	"fmt"
+	"sync"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -46,17 +47,12 @@ func (d *datapath) loadVariant(variant hook.Variant) (*ebpf.Program, error) {
 		return ebpf.NewProgram(spec)
 	}
 
-	var settings xdp.WeirHook
-	if variant.RawIP {
-		settings.RawIp = 1
-	}
 	if variant.Frags {
-		settings.Frags = 1
 		spec.Flags |= unix.BPF_F_XDP_HAS_FRAGS
 	}
 	own := mapSet{}
 	defer own.close()
-	if err := own.createConstant(mapHook, &settings); err != nil {
+	if err := own.createConstant(mapHook, hookSettings(variant)); err != nil {
 		return nil, err
 	}
 	if !d.manifest.Conntrack {
@@ -64,6 +60,31 @@ func (d *datapath) loadVariant(variant hook.Variant) (*ebpf.Program, error) {
 	}
 	return loadProgram(spec, d.kernelTypes, own, d.maps)
 }
+
+func hookSettings(variant hook.Variant) *xdp.WeirHook {
+	return &xdp.WeirHook{RawIp: flag(variant.RawIP), Frags: flag(variant.Frags), DeepStack: flag(allowsDeepStack())}
+}
+
+func flag(set bool) uint8 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+// allowsDeepStack reports whether the kernel takes a chain of calls with DEEP_STACK bytes of stack.
+var allowsDeepStack = sync.OnceValue(func() bool {
+	const frame = -int16(xdp.WeirConstantsDEEP_STACK) / 2
+	touch := asm.StoreImm(asm.RFP, frame, 0, asm.Word)
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
+		Type: ebpf.XDP,
+		Instructions: asm.Instructions{
+			touch, asm.Call.Label("callee"), asm.Return(),
+			touch.WithSymbol("callee"), asm.Mov.Imm(asm.R0, 0), asm.Return(),
+		},
+	})
+	return err == nil && program.Close() == nil
+})
 
 // removeKernelReferences unlinks the conntrack calls and field accesses. They are dead code without
 // conntrack, but resolving them would still need the kernel's BTF.

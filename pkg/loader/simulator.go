@@ -134,10 +134,7 @@ func fillRecord(record *xdp.WeirRecord, packet *Packet, now time.Duration) {
 	}
 	record.Time, record.Kept = uint64(now), uint16(max(kept, leastFrame))
 	record.Length = uint32(max(packet.Length, len(packet.Data)))
-	record.Connection, record.RawIp = uint8(packet.Connection), 0
-	if packet.RawIP {
-		record.RawIp = 1
-	}
+	record.Connection, record.RawIp = uint8(packet.Connection), flag(packet.RawIP)
 }
 
 // Ban adds an operator's bans. The wall clock starts when the simulation is made.

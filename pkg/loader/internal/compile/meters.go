@@ -97,6 +97,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, tick time.D
 		meter.Id, meter.Generation, meter.Seed = now.ID, now.Generation, t.Layout.derive(seedSecret, now.ID)
 		layout.Meters[kind] = now
 		out.Meters |= 1 << kind
+		out.Precise |= meter.Precise
 		t.useIf(meter.Precise != 0, xdp.WeirFeatureUSES_PRECISE_CLOCK)
 		t.useIf(meter.Fraction != 0, xdp.WeirFeatureUSES_FRACTIONS)
 		t.useIf(meter.PerByte != 0, xdp.WeirFeatureUSES_BYTES)

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/weir-xdp/weir/internal/testbed"
+	"github.com/weir-xdp/weir/pkg/loader"
+	"github.com/weir-xdp/weir/pkg/policy"
+	"github.com/weir-xdp/weir/test/bench/driver"
+)
+
+// cost is a workload's result, in nanoseconds a packet.
+type cost struct {
+	workload
+	other, weir float64
+	ratio       float64 // other over weir
+}
+
+// limited is a throwaway host with weir attached, as a user would attach it.
+type limited struct {
+	pair    *testbed.Pair
+	program *ebpf.Program
+}
+
+func attach(p *policy.Policy, bans []loader.Ban) (*limited, error) {
+	pair, err := testbed.NewPair(testbed.PairOptions{})
+	if err != nil {
+		return nil, err
+	}
+	host := &limited{pair: pair}
+	err = pair.Host.Do(func() error {
+		editor, err := loader.Edit()
+		if err != nil {
+			return err
+		}
+		defer editor.Close()
+		_, err = editor.Attach([]string{pair.Host.Name}, loader.Native, loader.Config{Policy: p}, bans...)
+		return err
+	})
+	link, linkErr := pair.Host.Link()
+	if err = cmp.Or(err, linkErr); err == nil {
+		host.program, err = ebpf.NewProgramFromID(ebpf.ProgramID(link.Attrs().Xdp.ProgId))
+	}
+	if err != nil {
+		pair.Close()
+		return nil, err
+	}
+	return host, nil
+}
+
+func (l *limited) close() {
+	_ = l.program.Close()
+	l.pair.Close()
+}
+
+// measure alternates an empty program, weir and its rival, and takes medians over the runs.
+func measure(w workload, runs, packets int) (cost, error) {
+	p := oneRule("")(w.rate)
+	var bans []loader.Ban
+	if w.policy != nil {
+		p = w.policy()
+	}
+	if w.bans != nil {
+		bans = w.bans()
+	}
+	host, err := attach(p, bans)
+	if err != nil {
+		return cost{}, err
+	}
+	defer host.close()
+	d, err := driver.New(w.traffic, w.rate, host.pair.Host.Index)
+	if err != nil {
+		return cost{}, err
+	}
+	defer d.Close()
+	rival := d.Baseline()
+	if w.againstOneRule {
+		plain, err := attach(oneRule("")(w.rate), nil)
+		if err != nil {
+			return cost{}, err
+		}
+		defer plain.close()
+		rival = plain.program
+	}
+
+	var others, weirs, ratios []float64
+	for run := range runs + 1 {
+		var times [3]float64
+		for i, program := range []*ebpf.Program{d.Empty(), host.program, rival} {
+			var timeErr error
+			times[i], timeErr = d.Time(host.pair.Host.Namespace, program, packets)
+			err = errors.Join(err, timeErr)
+		}
+		if run > 0 { // the first fills the tables and drains the bursts
+			weir, other := times[1]-times[0], times[2]-times[0]
+			weirs, others, ratios = append(weirs, weir), append(others, other), append(ratios, other/weir)
+		}
+	}
+	return cost{w, median(others), median(weirs), median(ratios)}, err
+}
+
+func median(values []float64) float64 {
+	slices.Sort(values)
+	return values[len(values)/2]
+}
