@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -146,7 +145,7 @@ func (o *applyOptions) change(editor *loader.Editor, next loader.Config) error {
 	}
 	// The watcher goes first, so that a kill between the two leaves no trial unwatched.
 	if err := startTrialWatcher(); err != nil {
-		return fmt.Errorf("nothing was changed, because the process that would roll back did not start: %w", err)
+		return err
 	}
 	return editor.Try(next, time.Duration(o.confirm))
 }

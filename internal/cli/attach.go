@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -96,8 +97,8 @@ func (o *attachOptions) run(cmd *cobra.Command, interfaces []string) error {
 			return err
 		}
 	}
-	if running != nil && !sameDirectory(before.StateDir, next.StateDir) {
-		if err := moveBans(running, store); err != nil {
+	if running != nil {
+		if err := handOver(running, store); err != nil {
 			return err
 		}
 	}
@@ -176,8 +177,19 @@ func namesOutside(names, group []string) []string {
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool { return slices.Contains(group, name) })
 }
 
-// moveBans saves the kernel's bans in a store that is about to take over.
-func moveBans(running *loader.Limiter, store banstore.Store) error {
+// handOver keeps up what the running limiter relies on outside the kernel: a watcher for its trial,
+// and a store for its bans.
+func handOver(running *loader.Limiter, store banstore.Store) error {
+	_, onTrial := running.Trial()
+	moves := !sameDirectory(running.Outline().StateDir, store.Dir)
+	switch {
+	case onTrial && moves:
+		return errors.New("a rollback would undo the change of --state-dir; run weir confirm first, or wait for the rollback")
+	case onTrial:
+		return startTrialWatcher() // after an upgrade, the old one may not read the new state
+	case !moves:
+		return nil
+	}
 	bans, err := ownBans(running)
 	if err != nil {
 		return err

@@ -175,7 +175,8 @@ func (r *statusReport) factTable() *render.Table {
 	if r.Conntrack {
 		addFacts(table, "Conntrack", "in use: replies and open connections are spared behind NAT too")
 	} else {
-		addFacts(table, "Conntrack", "not available: connections behind NAT, as in containers, get no second chance; see weir doctor")
+		addFacts(table, "Conntrack", "not available: connections behind NAT, as in containers, get no second chance",
+			"weir doctor says why; after loading nf_conntrack, repeat weir attach")
 	}
 	addFacts(table, "Fleet", fleetSummary(r.Fleet))
 	addFacts(table, "After a reboot", r.Reboot...)

@@ -75,17 +75,24 @@ func rollBackIfOverdue(cmd *cobra.Command, editor *loader.Editor) error {
 // lock, for which the watcher waits before it looks for a trial.
 func startTrialWatcher() error {
 	self, err := os.Executable()
-	if err != nil {
-		return err
+	if err == nil {
+		err = startOutsideLogin(self, watchTrialCommand)
 	}
+	if err != nil {
+		return fmt.Errorf("nothing was changed, because the process that would roll back did not start: %w", err)
+	}
+	return nil
+}
+
+func startOutsideLogin(name, arg string) error {
 	// logind may kill all that a login started, and spares only what has a scope of its own.
 	if _, err := os.Stat("/run/systemd/system"); err == nil {
 		scope := []string{"--scope", "--quiet", "--collect", "--description=weir: roll back an unconfirmed policy"}
-		if startDetached("systemd-run", append(scope, self, watchTrialCommand)...) == nil {
+		if startDetached("systemd-run", append(scope, name, arg)...) == nil {
 			return nil
 		}
 	}
-	return startDetached(self, watchTrialCommand)
+	return startDetached(name, arg)
 }
 
 // startDetached starts a program in a session of its own, and waits for its first byte of output.
@@ -128,7 +135,7 @@ func watchTrial(ctx context.Context) error {
 	for failures := 0; ; {
 		left, err := settleTrial(ctx.Err() != nil)
 		switch {
-		case errors.Is(err, loader.ErrNoTrial), errors.Is(err, loader.ErrNotAttached):
+		case errors.Is(err, loader.ErrNoTrial), errors.Is(err, loader.ErrNotAttached), errors.Is(err, loader.ErrNewerFormat):
 			return nil
 		case err == nil:
 			select {

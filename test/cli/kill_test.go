@@ -175,7 +175,7 @@ func TestKilledApplyLeavesNoTrialUnwatched(t *testing.T) {
 	h.Must(trial...)
 	whole := time.Since(began)
 	const steps = 10
-	for step := range time.Duration(steps) {
+	for step := range steps {
 		h.Must("apply", "-f", h.file(passAll))
 		for _, pid := range watchers(h) {
 			_ = syscall.Kill(pid, syscall.SIGKILL) // it may have ended by itself
@@ -183,7 +183,7 @@ func TestKilledApplyLeavesNoTrialUnwatched(t *testing.T) {
 		eventually(t, "the earlier watchers have gone", func() bool { return len(watchers(h)) == 0 })
 		cmd := h.Command(trial...)
 		check(t, cmd.Start())
-		time.Sleep(whole * (step + 3) / steps)
+		time.Sleep(whole * time.Duration(step+3) / steps)
 		_ = cmd.Process.Kill() // it may have finished
 		_ = cmd.Wait()
 		if !h.Status().ConfirmBy.IsZero() && len(watchers(h)) == 0 {
@@ -192,6 +192,24 @@ func TestKilledApplyLeavesNoTrialUnwatched(t *testing.T) {
 	}
 	h.Must("detach")
 	awaitEndOfTrial(h)
+}
+
+func TestInterruptEndsTheDemo(t *testing.T) {
+	h := newHost(t)
+	before := h.fingerprint()
+	var messages bytes.Buffer
+	cmd := h.Command("demo")
+	cmd.Stderr = &messages
+	output, err := cmd.StdoutPipe()
+	check(t, err)
+	check(t, cmd.Start())
+	_, err = output.Read(make([]byte, 1))
+	check(t, err)
+	check(t, cmd.Process.Signal(syscall.SIGINT))
+	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 1 || h.fingerprint() != before {
+		t.Errorf("the demo ended with %v, and the state is %s", err, h.fingerprint())
+	}
+	holds(t, messages.String(), "interrupted")
 }
 
 func TestInterruptEndsACommandThatWaitsForInput(t *testing.T) {

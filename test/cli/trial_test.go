@@ -56,6 +56,7 @@ func TestConfirmKeepsThePolicy(t *testing.T) {
 	expect(t, h.Run("confirm"), 1, "no policy is waiting")
 	expect(t, h.Run("apply", "-f", h.file(denyVisitor), "--confirm", "2m"), 0, "rolls back in 2m", "weir confirm")
 	holds(t, h.Must("status").Stdout, "on trial")
+	expect(t, h.Run("attach", "host0", "--state-dir", t.TempDir()), 1, "weir confirm first")
 	expect(t, h.Run("attach", "host0"), 0, "still on trial")
 	expect(t, h.Run("confirm"), 0, "confirmed")
 	awaitEndOfTrial(h)
@@ -107,6 +108,17 @@ func TestWatcherIgnoresHangupAndRollsBackWhenStopped(t *testing.T) {
 	h.Must("apply", "-f", h.file(denyVisitor), "--confirm", "1h")
 	signalWatcher(h, syscall.SIGHUP)
 	h.expectThrough(visitor, 0)
+	signalWatcher(h, syscall.SIGTERM)
+	awaitEndOfTrial(h)
+	h.expectThrough(visitor, 10)
+}
+
+func TestAttachDuringATrialStartsItsOwnWatcher(t *testing.T) {
+	h := attachedHost(t, passAll)
+	h.Must("apply", "-f", h.file(denyVisitor), "--confirm", "1h")
+	signalWatcher(h, syscall.SIGKILL)
+	eventually(t, "the watcher has gone", func() bool { return len(watchers(h)) == 0 })
+	h.Must("attach", "host0")
 	signalWatcher(h, syscall.SIGTERM)
 	awaitEndOfTrial(h)
 	h.expectThrough(visitor, 10)
