@@ -61,17 +61,22 @@ func Protect(tb testing.TB, pair *testbed.Pair, mode loader.Mode, text string) *
 	return Attach(tb, pair.Host.Namespace, mode, text, pair.Host.Name)
 }
 
-// Edit calls change with an editor of its own.
-func (l *Limiter) Edit(change func(*loader.Editor) error) {
-	l.tb.Helper()
-	Must(l.tb, l.namespace.Do(func() error {
+// Edit calls change with an editor of a namespace's limiter.
+func Edit(namespace *testbed.Namespace, change func(*loader.Editor) error) error {
+	return namespace.Do(func() error {
 		editor, err := loader.Edit()
 		if err != nil {
 			return err
 		}
 		defer editor.Close()
 		return change(editor)
-	}))
+	})
+}
+
+// Edit calls change with an editor of its own.
+func (l *Limiter) Edit(change func(*loader.Editor) error) {
+	l.tb.Helper()
+	Must(l.tb, Edit(l.namespace, change))
 }
 
 // Apply replaces the policy.
@@ -89,10 +94,9 @@ func (l *Limiter) Detach(interfaces ...string) {
 	})
 }
 
-// Snapshot reads the limiter.
-func (l *Limiter) Snapshot() (snapshot *stats.Snapshot) {
-	l.tb.Helper()
-	Must(l.tb, l.namespace.Do(func() error {
+// Snapshot reads a namespace's limiter.
+func Snapshot(namespace *testbed.Namespace) (snapshot *stats.Snapshot, err error) {
+	err = namespace.Do(func() error {
 		running, err := loader.Open()
 		if err != nil {
 			return err
@@ -100,7 +104,15 @@ func (l *Limiter) Snapshot() (snapshot *stats.Snapshot) {
 		defer running.Close()
 		snapshot, err = running.Snapshot()
 		return err
-	}))
+	})
+	return snapshot, err
+}
+
+// Snapshot reads the limiter.
+func (l *Limiter) Snapshot() *stats.Snapshot {
+	l.tb.Helper()
+	snapshot, err := Snapshot(l.namespace)
+	Must(l.tb, err)
 	return snapshot
 }
 

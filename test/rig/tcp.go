@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/safchain/ethtool"
 	"golang.org/x/sys/unix"
 
 	"github.com/weir-xdp/weir/internal/testbed"
@@ -84,4 +85,22 @@ func TCPInfo(conn net.Conn) (info *unix.TCPInfo, err error) {
 	}
 	closed := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO) })
 	return info, errors.Join(closed, err)
+}
+
+// MergeOnArrival makes a pair behave like a network card: TCP crosses it in wire-sized segments,
+// and the host merges them.
+func MergeOnArrival(pair *testbed.Pair) error {
+	change := func(end testbed.End, features map[string]bool) error {
+		return end.Do(func() error {
+			tool, err := ethtool.NewEthtool()
+			if err != nil {
+				return err
+			}
+			defer tool.Close()
+			return tool.Change(end.Name, features)
+		})
+	}
+	return errors.Join(
+		change(pair.Client, map[string]bool{"tx-tcp-segmentation": false, "tx-tcp6-segmentation": false}),
+		change(pair.Host, map[string]bool{"rx-gro": true}))
 }

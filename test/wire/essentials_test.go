@@ -69,6 +69,7 @@ func TestNeighboursResolveUnderTheHarshestPolicy(t *testing.T) {
 			for _, flood := range floods {
 				stop := start(t, pair, flood.stream)
 				eventually(t, flood.rule+" to drop", func() bool { return limiter.Rule(flood.rule).Dropped.Packets > 0 })
+				time.Sleep(100 * time.Millisecond) // until the flood is well past its burst
 				for _, f := range flood.resolves {
 					if !resolves(t, pair.Client, pair.Host, f) || !resolves(t, pair.Host, pair.Client, f) {
 						t.Errorf("%s did not resolve while %s was flooded", f.name, flood.rule)

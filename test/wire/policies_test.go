@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -41,6 +42,8 @@ func (f family) tcpFloods(port uint16, rate float64) []testbed.Stream {
 func TestADownloadLosesNothingWhileFloodsAreHeld(t *testing.T) {
 	eachFamily(t, func(t *testing.T, f family) {
 		pair := kerneltest.Pair(t)
+		// Or the client would answer the host's resets with errors, which are not part of the download.
+		rig.Run(t, pair.Client.Namespace, "ip", "route", "add", "blackhole", f.subnet.String())
 		limiter := rig.Protect(t, pair, loader.Native, perSource(thousand))
 		near, far := connect(t, pair.Host.Namespace, pair.Client, f, servicePort)
 		floods := f.tcpFloods(port(near.LocalAddr()), 50_000)
@@ -106,17 +109,44 @@ func TestTheBuiltinPolicyLeavesBulkTCPAlone(t *testing.T) {
 		t.Run(string(mode), func(t *testing.T) {
 			pair, f := kerneltest.Pair(t), families[i%2]
 			limiter := rig.Protect(t, pair, mode, policy.BuiltinText)
-			near, far := connect(t, pair.Host.Namespace, pair.Client, f, servicePort)
-			transfer(t, "the host downloads", far, near)
-			far, near = connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
-			transfer(t, "a client uploads", far, near)
-			far, near = connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
-			transfer(t, "a client downloads", near, far)
+			hostDialled, clientAccepted := connect(t, pair.Host.Namespace, pair.Client, f, servicePort)
+			clientDialled, hostAccepted := connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
+			transfer(t, "the host downloads", clientAccepted, hostDialled)
+			transfer(t, "a client uploads", clientDialled, hostAccepted)
+			transfer(t, "a client downloads", hostAccepted, clientDialled)
 			if counted := limiter.Snapshot(); counted.Dropped.Packets != 0 {
 				t.Errorf("dropped %d packets: %+v", counted.Dropped.Packets, counted.Rules[:2])
 			}
 		})
 	}
+}
+
+// The last packet of a handshake has no second chance, so bulk traffic must leave it a token.
+func TestAClientCanConnectDuringItsOwnUpload(t *testing.T) {
+	eachFamily(t, func(t *testing.T, f family) {
+		pair := kerneltest.Pair(t)
+		limiter := rig.Protect(t, pair, loader.Native, policy.BuiltinText)
+		dial := serveEcho(t, pair, f)
+		uploader, err := dial(0)
+		rig.Must(t, err)
+		var running sync.WaitGroup
+		defer running.Wait()
+		running.Go(func() { rig.Transfer(uploader, uploader, 1500*time.Millisecond) })
+		eventually(t, "the upload to outrun per_source", func() bool { return limiter.Packets(stats.Established) > 0 })
+
+		const tries = 5
+		var served uint64
+		for range tries {
+			// A dropped packet is not sent again within this time.
+			if conn, err := dial(0); err == nil && echo(conn, time.Now().Add(190*time.Millisecond)) == nil {
+				served++
+			}
+		}
+		wantShare(t, "new connections served at once", served, tries, 1)
+		if dropped := limiter.Snapshot().Dropped.Packets; dropped != 0 {
+			t.Errorf("dropped %d packets", dropped)
+		}
+	})
 }
 
 func TestTheBuiltinPolicyHoldsFloodsFromOneAddress(t *testing.T) {

@@ -163,8 +163,10 @@ func TestANewRateHoldsAtOnce(t *testing.T) {
 }
 
 func TestResizingTablesLeavesNoGap(t *testing.T) {
-	limit, total := bucket{rate: 100, burst: 1000}, bucket{rate: 20_000, burst: 20_000}
-	text := rig.OneRule(fmt.Sprintf("per_source: %s, total: %s", limit, total))
+	// A source gets again what it takes between the copy of its table and the swap. At this rate
+	// that is nothing, so any packet past the burst shows a gap or a lost bucket.
+	limit, total := bucket{rate: 1.0 / 60, burst: 1000}, twentyThousand
+	text := rig.OneRule("per_source: {rate: 1/min, burst: 1000}, total: " + total.String())
 	pair := kerneltest.Pair(t)
 	received := kerneltest.Sink(t, pair.Host.Namespace, ipv4.regulars, testbed.Only(ipv4.flooder))
 	limiter := rig.Protect(t, pair, loader.Native, text)
