@@ -32,12 +32,13 @@ enum operation {
 /* One operation on one bucket. */
 struct request {
 	const struct packet *packet;
+	rule_t *rule;
 	meter_t *meter;
 	__u64 depth; /* refuse if the bucket would owe more */
-	__u32 slot;
-	__u32 history; /* the meter's place in histories */
+	__u32 index; /* of the rule */
 	__u32 kind;
 	__u32 operation;
+	__u32 extra; /* packets to charge beyond this one */
 };
 
 INLINE __u64 time_of(__u64 word)
@@ -58,6 +59,11 @@ INLINE __u64 clock_of(const struct request *request)
 										      coarse;
 }
 
+INLINE __u64 generation_of(__u64 word)
+{
+	return (word & WORD_GENERATION) >> WORD_GENERATION_SHIFT;
+}
+
 INLINE __u64 generation_bits(meter_t *meter)
 {
 	return meter->generation << WORD_GENERATION_SHIFT;
@@ -69,7 +75,7 @@ INLINE __u64 generation_bits(meter_t *meter)
 INLINE __u64 cost_of(const struct request *request, __u32 *carry)
 {
 	meter_t *meter = request->meter;
-	__u64 bytes = request->packet->bytes, segments = request->packet->segments;
+	__u64 bytes = request->packet->bytes, segments = request->packet->segments + request->extra;
 	bool per_byte = request->kind < METER_SUBNET_SHARE ? request->kind & 1 : meter->per_byte;
 	__u64 units = per_byte ? bytes : segments, cost = meter->cost * units;
 
@@ -88,25 +94,27 @@ INLINE __u64 cost_of(const struct request *request, __u32 *carry)
 GLOBAL __u64 carry_over(__u64 word, __u32 index, __u32 generation, __u64 now)
 {
 	struct history *history = entry(&histories, index);
-	__u64 time = time_of(word), from = (word & WORD_GENERATION) >> WORD_GENERATION_SHIFT;
-	__u32 behind = (generation - from) % GENERATIONS;
 
 	/* One ahead: this program is being replaced, and its successor has been here already. */
-	if (!history || (behind == GENERATIONS - 1 && time > now))
+	if (!history ||
+	    (generation_of(word) == (generation + 1) % GENERATIONS && time_of(word) > now))
 		return word;
 
-	for (__u32 i = 1; i < GENERATIONS && i <= behind; i++) {
-		struct change *change = &history->to[(from + i) % GENERATIONS];
-		__u64 at = READ_ONCE(change->at)				    ?:
-				   __sync_val_compare_and_swap(&change->at, 0, now) ?:
-										      now;
-		__u64 debt = lesser(excess(time, at), change->cap);
+#pragma nounroll
+	for (int i = 1; i < GENERATIONS && generation_of(word) != generation; i++) {
+		word = (word & ~(__u64)WORD_GENERATION) |
+		       ((word + (1 << WORD_GENERATION_SHIFT)) & WORD_GENERATION);
+		struct change *change = &history->to[generation_of(word)];
 
-		time = lesser(time, at) +
-		       time_of((debt >> (change->down & 63)) * change->multiplier >>
-			       (change->right & 63));
+		if (!READ_ONCE(change->at))
+			__sync_val_compare_and_swap(&change->at, 0, now);
+		__u64 debt = debt_of(word, READ_ONCE(change->at));
+
+		word -= debt;
+		debt = lesser(debt, change->cap) >> (change->down & 63);
+		word += time_of(debt * change->multiplier >> (change->right & 63));
 	}
-	return time | generation << WORD_GENERATION_SHIFT | (word & (WORD_HEAVY | WORD_PARITY));
+	return word;
 }
 
 INLINE bool is_current(const struct request *request, __u64 word)
@@ -118,7 +126,8 @@ INLINE bool is_current(const struct request *request, __u64 word)
 INLINE __u64 current_word(const struct request *request, __u64 word, __u64 now)
 {
 	if (!is_current(request, word))
-		word = carry_over(word, request->history, request->meter->generation, now);
+		word = carry_over(word, request->index * METERS + request->kind,
+				  request->meter->generation, now);
 	if (is_current(request, word) && word >= now + request->meter->impossible)
 		word &= WORD_FLAGS;
 	return word;

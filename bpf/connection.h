@@ -33,7 +33,6 @@ extern void bpf_ct_release(struct nf_conn *) __ksym __weak;
 
 enum {
 	FIRST_UNPRIVILEGED_PORT = 1024,
-	UNASKED_SAMPLE = 256,
 	REPLY_PORT_SHIFT = 34 + WORD_SHIFT, /* 17 s */
 	CONNECTION_MASK = 3,
 	CONNECTION_PENDING = 3, /* none yet, but that may change within a clock tick */
@@ -193,19 +192,25 @@ GLOBAL __u32 connection_tc(struct __sk_buff *ctx, const struct packet *packet)
 	return look_up_connection(ctx, SITE_TC, packet);
 }
 
-/* UDP replies come to ephemeral ports, unless NAT chose the port. Other ports get a lookup for a
- * sample of their refusals, and for all of them once a reply has been found there.
+/* UDP replies come to ephemeral ports, unless NAT chose the port. Any other port gets a lookup too,
+ * but a flooded one only once a tick, until a reply has been found there.
  */
 INLINE bool may_be_udp_reply(const struct packet *packet, struct tally *tally, bool careful)
 {
 	__u16 port = bpf_ntohs(packet->port);
 
+	if (port < FIRST_UNPRIVILEGED_PORT)
+		return false;
 	if (port >= settings.ephemeral_first)
 		return true;
-	if (port < FIRST_UNPRIVILEGED_PORT || !uses(packet, USES_CONNTRACK))
+	if (!uses(packet, USES_CONNTRACK))
 		return false;
-	return careful || reply_port_mark(port, packet->now) - *reply_port_slot(port) <= 1 ||
-	       unlikely(++tally->unasked % UNASKED_SAMPLE == 0);
+	if (unlikely(tally->asked != packet->now + port)) {
+		if (careful)
+			tally->asked = packet->now + port;
+		return true;
+	}
+	return unlikely(reply_port_mark(port, packet->now) - *reply_port_slot(port) <= 1);
 }
 
 /* Returns an enum connection or NEEDS_CARE. */

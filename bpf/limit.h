@@ -138,7 +138,7 @@ INLINE __u32 connection_for(const struct context *context, const struct judge *j
 INLINE __u32 limit(const struct context *context, struct judge *judge, bool careful)
 {
 	rule_t *rule = judge->rule;
-	__u32 pressure = PRESSURE_CALM, standing = STANDING_STRANGER, connection, refuser, spared;
+	__u32 pressure = PRESSURE_CALM, standing = STANDING_CALM, connection, refuser, spared;
 
 	if (uses(judge->packet, USES_AUTO_BAN) && rule->ban_for &&
 	    auto_banned_for(judge->packet, rule))
@@ -174,24 +174,34 @@ INLINE __u32 limit(const struct context *context, struct judge *judge, bool care
 			standing = careful ? STANDING_SHARE : NEEDS_CARE;
 		if (!careful && standing == NEEDS_CARE)
 			return NEEDS_CARE;
-		if (standing < needed)
+		if (standing < needed) {
+			judge->tally->new_sources += standing == STANDING_STRANGER;
 			return refuse(judge, pressed, careful);
+		}
 	}
 
 	if (careful && standing == STANDING_SHARE)
 		refuser = pay_from_share(judge, pressure & PRESSURE_METER);
 	else
 		refuser = pay(judge, standing, careful);
-	if (refuser == PAID) {
-		if (judge->state && is_news(judge))
-			judge->to_learn = pressure > PRESSURE_CALM ? LESSON : CALM_LESSON;
-		return REASON_WITHIN_LIMIT;
-	}
 	if (!careful && refuser == NEEDS_CARE)
 		return NEEDS_CARE;
 
-	if (pressure <= PRESSURE_CALM && (connection = connection_for(context, judge, careful)) &&
-	    (spared = second_chance(judge, connection, careful)))
-		return spared;
-	return refuse(judge, refuser, careful);
+	/* They also come before a source's last tokens, so that it can connect during its own
+	 * upload. */
+	if (refuser != PAID && pressure <= PRESSURE_CALM) {
+		if ((connection = connection_for(context, judge, careful)) &&
+		    (spared = second_chance(judge, connection, careful)))
+			return spared;
+		if (unlikely(refuser == IN_RESERVE)) {
+			if (!careful)
+				return NEEDS_CARE;
+			refuser = pay(judge, STANDING_STRANGER, true);
+		}
+	}
+	if (refuser != PAID)
+		return refuse(judge, refuser, careful);
+	if (judge->state && is_news(judge))
+		judge->to_learn = pressure > PRESSURE_CALM ? LESSON : CALM_LESSON;
+	return REASON_WITHIN_LIMIT;
 }

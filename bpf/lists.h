@@ -41,8 +41,12 @@ INLINE bool read_boundary(__u32 index, __u64 high, __u64 low, bool ipv6, __u64 *
 }
 
 /* Returns the class of the last boundary at or below the address. The span's first one is. */
-INLINE __u32 search_span(const struct span *span, __u64 high, __u64 low, bool ipv6)
+GLOBAL __u32 search_span(__u32 slot, __u64 high, __u64 low, __u32 ipv6)
 {
+	struct span *span = entry(&list_index, slot);
+
+	if (!span)
+		return 0;
 	__u32 first = span->first, count = span->count, class = 0;
 	__u64 above;
 
@@ -75,10 +79,8 @@ INLINE __u32 class_in(list_t *list, const struct address *address, bool ipv6)
 
 	if (slot > list->index_last)
 		slot = list->index_last;
-	struct span *span = entry(&list_index, list->index_base + slot);
-
-	return span ? search_span(span, high, ipv6 ? bpf_be64_to_cpu(address->word[1]) : 0, ipv6) :
-		      0;
+	return search_span(list->index_base + slot, high,
+			   ipv6 ? bpf_be64_to_cpu(address->word[1]) : 0, ipv6);
 }
 
 INLINE __u32 class_of(list_t lists[2], const struct packet *packet, const struct address *address)

@@ -10,7 +10,9 @@ enum {
 	TOTAL_METERS = 1 << METER_TOTAL_PACKETS | 1 << METER_TOTAL_BYTES,
 	ESTABLISHED_METERS = 1 << METER_ESTABLISHED_PACKETS | 1 << METER_ESTABLISHED_BYTES,
 	USUAL_METERS = 1 << METER_SOURCE_PACKETS | 1 << METER_TOTAL_PACKETS,
-	PAID = METERS, /* in place of the meter that refused */
+	/* In place of the meter that refused. */
+	PAID = METERS,
+	IN_RESERVE, /* nothing was charged at STANDING_CALM, but the rest of the burst may do */
 };
 
 /* A rule, and what goes with it, while it judges one packet. */
@@ -20,6 +22,7 @@ struct judge {
 	struct tally *tally;
 	struct rule_state *state; /* only if the rule has a shared bucket */
 	__u32 index;
+	__u32 extra; /* packets of credit to take along with this one */
 	/* What the quick copy leaves to the careful one. */
 	__u32 to_refund; /* meters, charged before another needed care */
 	__u32 to_learn;	 /* an enum lesson */
@@ -45,12 +48,13 @@ INLINE __u64 attempt(const struct judge *judge, __u32 kind, __u32 operation, __u
 {
 	struct request request = {
 		.packet = judge->packet,
+		.rule = judge->rule,
 		.meter = meter_at(judge->rule, kind),
 		.depth = depth,
-		.slot = judge->rule->slot,
-		.history = judge->index * METERS + kind,
+		.index = judge->index,
 		.kind = kind,
 		.operation = operation,
+		.extra = judge->extra,
 	};
 
 	if (!request.meter)
@@ -100,15 +104,36 @@ INLINE __u64 depth_of(meter_t *meter, __u64 standing)
 	return meter && below(&standing, STANDINGS) ? meter->depth[standing] : 0;
 }
 
-/* Returns PAID, the meter if it refuses, or NEEDS_CARE. */
+/* Returns PAID, IN_RESERVE, the meter if it refuses, or NEEDS_CARE. */
 INLINE __u32 draw(struct judge *judge, __u32 kind, __u32 operation, __u32 standing, bool careful)
 {
-	__u64 depth = depth_of(meter_at(judge->rule, kind), standing);
-	__u64 owed = operate(judge, kind, operation, depth, careful);
+	meter_t *meter = meter_at(judge->rule, kind);
+	__u64 depth = depth_of(meter, standing),
+	      owed = operate(judge, kind, operation, depth, careful);
 
 	if (owed <= depth)
 		return PAID;
+	if (unlikely(standing == STANDING_CALM && owed <= depth_of(meter, STANDING_SHARE)))
+		return IN_RESERVE;
 	return !careful && owed == TRY_AGAIN ? NEEDS_CARE : kind;
+}
+
+/* Each CPU takes from a large total in batches, so that they do not fight over its cache line. */
+INLINE __u32 draw_total(struct judge *judge, __u32 standing)
+{
+	__u64 batch = judge->rule->meter[METER_TOTAL_PACKETS].batch;
+	__u64 credit = lesser(judge->tally->credit, batch), segments = judge->packet->segments;
+
+	if (likely(credit >= segments)) {
+		judge->tally->credit = credit - segments;
+		return PAID;
+	}
+	judge->extra = batch - credit;
+	if (draw(judge, METER_TOTAL_PACKETS, TAKE, standing, false) != PAID)
+		return NEEDS_CARE;
+	judge->extra = 0;
+	judge->tally->credit = batch;
+	return PAID;
 }
 
 /* Draws on each of the given meters in turn, until one does not pay. */
@@ -199,10 +224,10 @@ INLINE __u32 pay(struct judge *judge, __u32 standing, bool careful)
 		refuser = pay_each(judge, meters, standing, false);
 	} else {
 		if (likely(meters & SOURCE_METERS))
-			refuser = draw(judge, METER_SOURCE_PACKETS, TAKE, STANDING_SHARE, false);
+			refuser = draw(judge, METER_SOURCE_PACKETS, TAKE, standing, false);
 		if (refuser != PAID || !judge->state)
 			return refuser;
-		refuser = draw(judge, METER_TOTAL_PACKETS, TAKE, standing, false);
+		refuser = draw_total(judge, standing);
 		judge->to_refund = meters & SOURCE_METERS;
 	}
 	if (likely(refuser == PAID))

@@ -27,7 +27,22 @@ enum {
 	WAYS_FOR_LEARNING = 3
 };
 
-#define TAG_SLACK (1ULL << (25 + WORD_SHIFT)) /* 34 ms, a few ticks */
+#define PACE_SLACK (1ULL << (27 + WORD_SHIFT)) /* 134 ms */
+
+/* Strangers are written down no faster than lets each last until it can come back. Past that rate a
+ * chance of an entry that lasts is worth more than an entry that is gone, and CPUs stop fighting
+ * over the table's cache lines.
+ */
+INLINE bool may_write(const struct judge *judge, enum pace pace)
+{
+	__u64 now = judge->packet->now, until = READ_ONCE(control.pace[pace]);
+
+	if (until > now + PACE_SLACK)
+		return false;
+	if (unlikely(++judge->tally->paced[pace] % PACE_BATCH == 0))
+		WRITE_ONCE(control.pace[pace], now + excess(until, now) + settings.pace_cost[pace]);
+	return true;
+}
 
 INLINE __u64 identity_of(const struct packet *packet, rule_t *rule)
 {
@@ -178,7 +193,11 @@ INLINE bool is_news(const struct judge *judge)
 		if (known == SEEN_TWICE && line->seen[way] > judge->state->flood.calm_at)
 			known = SEEN_ONCE;
 	}
-	return known >= SEEN_TWICE || !in_flood(&judge->state->flood, now);
+	if (known == UNSEEN && !(judge->rule->meters & SOURCE_METERS))
+		judge->tally->new_sources++;
+	if (known >= SEEN_TWICE)
+		return true;
+	return !in_flood(&judge->state->flood, now) && (known || may_write(judge, PACE_REGULARS));
 }
 
 /* Returns true, false or NEEDS_CARE. */
@@ -202,21 +221,6 @@ INLINE __u32 is_regular(const struct judge *judge, __u64 identity, bool careful)
 	return careful ? calm_at_moment(judge->packet, judge->index, seen) == CALM : NEEDS_CARE;
 }
 
-/* Tags are written no faster than lets each last about two seconds. Past that rate a retried SYN is
- * better off with a chance of a tag that lasts than with one that is gone, and CPUs stop fighting
- * over the table's cache lines.
- */
-INLINE bool may_write_tag(const struct judge *judge)
-{
-	__u64 now = judge->packet->now, until = READ_ONCE(control.tags_until);
-
-	if (until > now + TAG_SLACK)
-		return false;
-	if (unlikely(++judge->tally->tags % TAG_BATCH == 0))
-		WRITE_ONCE(control.tags_until, now + excess(until, now) + settings.tag_batch_cost);
-	return true;
-}
-
 /* A word of the newcomers' table holds the 16-bit tags of the last four strangers that hashed to
  * it. */
 INLINE bool has_come_back(const struct judge *judge, __u64 identity, bool leave_tag)
@@ -230,7 +234,7 @@ INLINE bool has_come_back(const struct judge *judge, __u64 identity, bool leave_
 	__u64 differences = tags ^ tag * ones;
 	bool back = (differences - ones) & ~differences & ones << 15;
 
-	if (leave_tag && (back ? (__u16)differences : may_write_tag(judge)))
+	if (leave_tag && (back ? (__u16)differences : may_write(judge, PACE_NEWCOMERS)))
 		WRITE_ONCE(*slot, tags << 16 | tag);
 	return back;
 }

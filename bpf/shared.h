@@ -26,7 +26,7 @@ enum constants {
 	BAN_FILTER_BITS = 24,
 	BAN_FILTER_MULTIPLIER = 0x61c88647,
 	BAN_LENGTHS = 136,
-	TAG_BATCH = 256, /* newcomers' tags that a CPU writes before it accounts for them */
+	PACE_BATCH = 256, /* writes that a CPU makes before it accounts for them */
 	CLASS_ALLOWED = 1 << 30,
 	CLASS_DENIED = 1 << 29,
 	DEEP_STACK = 1024,
@@ -115,6 +115,13 @@ enum standing {
 	STANDINGS,
 };
 
+/* Writes to the tables of strangers, which are paced so that entries last long enough to matter. */
+enum pace {
+	PACE_NEWCOMERS,
+	PACE_REGULARS,
+	PACES,
+};
+
 enum connection {
 	CONNECTION_NONE,
 	CONNECTION_OPEN,
@@ -159,7 +166,7 @@ struct meter {
 	__u8 precise;
 	__u8 per_byte;
 	__u8 fleet;
-	__u32 pad;
+	__u32 batch; /* packets of a total that one CPU may hold in advance */
 	__u64 depth[STANDINGS];
 	struct address mask[FAMILIES];
 };
@@ -241,8 +248,9 @@ struct policy_settings {
 	__u32 regulars_shift;
 	__u32 newcomers_shift;
 	__u64 multiplier[3]; /* secret and odd */
-	__u64 tag_batch_cost;
-	__u32 only_rule; /* without USES_MATCH, the rule of every packet */
+	__u64 empty[4]; /* zeros, for new entries of hash maps; the stack has no room for them */
+	__u64 pace_cost[PACES]; /* of one batch */
+	__u32 only_rule;	/* without USES_MATCH, the rule of every packet */
 	__u32 unknown_protocol_set;
 	__u32 no_protocol_set;
 	__u32 pad;
@@ -346,8 +354,10 @@ struct tally {
 	__u64 spilled;
 	__u64 errors;
 	__u64 auto_bans;
-	__u64 tags;
-	__u64 unasked; /* refusals with no connection lookup; a few of them get one */
+	/* The rest is working state, not counters. */
+	__u64 credit;
+	__u64 paced[PACES];
+	__u64 asked; /* when a port that is not ephemeral last had a lookup, plus that port */
 };
 
 /* What commands change while the program runs. A lease is a word, and lapses by itself. */
@@ -369,7 +379,7 @@ struct control {
 	__u32 capture_bytes;
 	__u64 capture_cost;	/* of one packet, on one CPU */
 	__u64 ban_revision;	/* for Go alone: grows with each change of the bans */
-	__u64 tags_until;	/* paces the writing of newcomers' tags, like a bucket's word */
+	__u64 pace[PACES];	/* words, like a bucket's */
 	__u32 reply_port[1024]; /* a port above the time when a reply last came to it */
 };
 

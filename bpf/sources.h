@@ -58,45 +58,33 @@ INLINE __u64 lowest_rank(const struct front_line *line)
 }
 
 /* Writes a heavy bucket through to the hash map. */
-GLOBAL int store_bucket(const struct bucket_key *of, __u64 word, __u32 slot, __u32 calm_at)
+INLINE void store_bucket(const struct bucket_key *key, __u64 word, __u32 calm_at,
+			 struct tally *tally)
 {
-	struct tally *tally = entry(&tallies, slot);
+	struct bucket *bucket = bpf_map_lookup_elem(&buckets, key);
 
-	if (!of || !tally)
-		return 0;
-	struct bucket_key key = *of; /* Linux 6.1 takes no argument of a global function as a key */
-	struct bucket *bucket = bpf_map_lookup_elem(&buckets, &key);
-
-	if (!bucket) {
-		struct bucket fresh = {.word = word, .flood.calm_at = calm_at};
-
-		if (!bpf_map_update_elem(&buckets, &key, &fresh, BPF_NOEXIST)) {
-			tally->promoted++;
-			return 0;
-		}
-		bucket = bpf_map_lookup_elem(&buckets, &key);
+	if (unlikely(!bucket)) {
+		tally->promoted += !bpf_map_update_elem(&buckets, key,
+							(const void *)&settings.empty, BPF_NOEXIST);
+		bucket = bpf_map_lookup_elem(&buckets, key);
 	}
 	if (!bucket) {
 		tally->errors++;
-		return 0;
+		return;
 	}
 	WRITE_ONCE(bucket->word, word);
 	note_calm(&bucket->flood, calm_at);
-	return 0;
 }
 
-GLOBAL int record_usage(const struct bucket_key *of, __u64 used)
+/* If the map is full, it is of sources that were sampled sooner. */
+INLINE void record_usage(const struct bucket_key *key, __u64 used)
 {
-	if (!of)
-		return 0;
-	struct bucket_key key = *of;
-	__u64 *total = bpf_map_lookup_elem(&usage, &key);
+	__u64 *total = bpf_map_lookup_elem(&usage, key);
 
+	if (!total && !bpf_map_update_elem(&usage, key, (const void *)&settings.empty, BPF_NOEXIST))
+		total = bpf_map_lookup_elem(&usage, key);
 	if (total)
 		__sync_fetch_and_add(total, used);
-	else /* if this fails, the map is full of sources that were sampled sooner */
-		bpf_map_update_elem(&usage, &key, &used, BPF_NOEXIST);
-	return 0;
 }
 
 /* The tokens between two times, to the nearest whole sample. Costs nothing between samples. */
@@ -136,8 +124,15 @@ INLINE bool claim(const struct request *request, struct place *place, __u64 rank
 	__u32 old_tag = READ_ONCE(line->tag[place->way]);
 	__u64 word = *stored = READ_ONCE(line->word[place->way]);
 
-	if (unlikely(rank_of(word, place->way) != rank || (old_tag ^ place->tag) < 2))
+	if (unlikely(rank_of(word, place->way) != rank))
 		return false;
+	/* Another CPU may have entered this bucket since the search, which made its way rank high.
+	 */
+	barrier();
+#pragma unroll
+	for (int way = 0; way < FRONT_WAYS; way++)
+		if (unlikely((line->tag[way] ^ place->tag) < 2))
+			return false;
 	if (unlikely(is_heavy(word, now))) {
 		if (line->spilled_until < rank)
 			line->spilled_until = rank;
@@ -157,6 +152,13 @@ INLINE bool turns_heavy(meter_t *meter, __u64 word, __u64 now, __u64 debt, __u64
 	if (likely(!(word & WORD_HEAVY)))
 		return unlikely(new_debt > meter->light) && debt;
 	return debt || (new_debt > meter->light && is_heavy(word, now));
+}
+
+/* A new source is counted by the first of its buckets. */
+INLINE bool counts_sources(const struct request *request)
+{
+	return request->kind == METER_SOURCE_PACKETS ||
+	       (request->kind == METER_SOURCE_BYTES && !has(request->rule, METER_SOURCE_PACKETS));
 }
 
 /* One attempt on the bucket of the packet's source or subnet. */
@@ -228,7 +230,7 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 	}
 	/* A subnet's flood dates from when its bucket turns heavy or was last full. */
 	__u32 calm_at = word & WORD_HEAVY && debt ? 0 : moment(request->packet->now);
-	bool new_source = !found && !(word & WORD_HEAVY) && request->kind == METER_SOURCE_PACKETS;
+	bool new_source = !found && !(word & WORD_HEAVY);
 
 	word = (now + effect.debt) | (word & WORD_GENERATION) | (place.tag & 1) << 1 | heavy;
 	if (!commit(request, &line->word[place.way], stored, word, cost, careful && effect.changes))
@@ -236,10 +238,10 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 
 	if (uses(request->packet, USES_FRACTIONS) && effect.changes)
 		line->carry[place.way] = carry;
-	if (new_source)
+	if (new_source && counts_sources(request))
 		tally->new_sources++;
 	if (careful && heavy)
-		store_bucket(&key, word, request->slot, calm_at);
+		store_bucket(&key, word, calm_at, tally);
 	if (careful && used)
 		record_usage(&key, used);
 	return effect.answer;

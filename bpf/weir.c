@@ -44,6 +44,7 @@ const struct {
 	enum standing standing;
 	enum connection connection;
 	enum feature feature;
+	enum pace pace;
 	struct captured captured;
 } *exported SEC(".rodata.types");
 

@@ -131,7 +131,7 @@ const (
 	WeirConstantsBAN_FILTER_BITS       WeirConstants = 24
 	WeirConstantsBAN_FILTER_MULTIPLIER WeirConstants = 1640531527
 	WeirConstantsBAN_LENGTHS           WeirConstants = 136
-	WeirConstantsTAG_BATCH             WeirConstants = 256
+	WeirConstantsPACE_BATCH            WeirConstants = 256
 	WeirConstantsCLASS_ALLOWED         WeirConstants = 1073741824
 	WeirConstantsCLASS_DENIED          WeirConstants = 536870912
 	WeirConstantsDEEP_STACK            WeirConstants = 1024
@@ -164,7 +164,7 @@ type WeirControl struct {
 	CaptureBytes    uint32
 	CaptureCost     uint64
 	BanRevision     uint64
-	TagsUntil       uint64
+	Pace            [2]uint64
 	ReplyPort       [1024]uint32
 }
 
@@ -280,6 +280,14 @@ type WeirOffender struct {
 	BannedUntil uint64
 }
 
+type WeirPace uint32
+
+const (
+	WeirPacePACE_NEWCOMERS WeirPace = 0
+	WeirPacePACE_REGULARS  WeirPace = 1
+	WeirPacePACES          WeirPace = 2
+)
+
 type WeirPacket struct {
 	_           structs.HostLayout
 	Source      WeirAddress
@@ -306,7 +314,8 @@ type WeirPolicySettings struct {
 	RegularsShift      uint32
 	NewcomersShift     uint32
 	Multiplier         [3]uint64
-	TagBatchCost       uint64
+	Empty              [4]uint64
+	PaceCost           [2]uint64
 	OnlyRule           uint32
 	UnknownProtocolSet uint32
 	NoProtocolSet      uint32
@@ -435,7 +444,7 @@ type WeirRule struct {
 		Precise    uint8
 		PerByte    uint8
 		Fleet      uint8
-		Pad        uint32
+		Batch      uint32
 		Depth      [6]uint64
 		Mask       [4]struct {
 			_    structs.HostLayout
@@ -521,8 +530,9 @@ type WeirTally struct {
 	Spilled    uint64
 	Errors     uint64
 	AutoBans   uint64
-	Tags       uint64
-	Unasked    uint64
+	Credit     uint64
+	Paced      [2]uint64
+	Asked      uint64
 }
 
 type WeirValueSets struct {

@@ -14,8 +14,9 @@ import (
 	"github.com/weir-xdp/weir/pkg/loader/internal/hook"
 )
 
-// tagLifetime is how long a newcomer's tag should outlast a flood. TCP retries a SYN after a second.
-const tagLifetime = 2 * time.Second
+// strangerLifetime is how long the tables should remember a stranger in a flood. TCP retries a SYN
+// after a second.
+const strangerLifetime = 2 * time.Second
 
 // datapath is one policy's maps and programs, ready to take over from the running ones. Building it
 // changes nothing that the running program reads.
@@ -69,8 +70,11 @@ func newDatapath(m *manifest, running *Limiter, now time.Duration, kernelTypes *
 	tables.Settings.FrontShift = compile.IndexShift(size(xdp.WeirMapFront))
 	tables.Settings.RegularsShift = compile.IndexShift(size(xdp.WeirMapRegulars))
 	tables.Settings.NewcomersShift = compile.IndexShift(size(xdp.WeirMapNewcomers))
-	tables.Settings.TagBatchCost = xdp.Word(tagLifetime) * uint64(xdp.WeirConstantsTAG_BATCH) /
-		uint64(size(xdp.WeirMapNewcomers)*newcomerWays)
+	pace := func(entries int) uint64 {
+		return xdp.Word(strangerLifetime) * uint64(xdp.WeirConstantsPACE_BATCH) / uint64(entries)
+	}
+	tables.Settings.PaceCost[xdp.WeirPacePACE_NEWCOMERS] = pace(size(xdp.WeirMapNewcomers) * newcomerWays)
+	tables.Settings.PaceCost[xdp.WeirPacePACE_REGULARS] = pace(size(xdp.WeirMapRegulars) * regularWays)
 
 	specs := d.spec.Maps
 	return d, errors.Join(
@@ -134,7 +138,8 @@ func dateChanges(maps mapSet, now time.Duration) (histories []xdp.WeirHistory, e
 
 // takeOver runs swap, which must put the datapath's programs in charge, at the last moment.
 func (d *datapath) takeOver(now func() time.Duration, swap func() error) error {
-	for _, resize := range d.resizes {
+	// The buckets go last, because tokens taken between their copy and the swap are given again.
+	for _, resize := range slices.Backward(d.resizes) {
 		if err := resize(); err != nil {
 			return err
 		}

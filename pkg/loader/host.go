@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sys/unix"
 
@@ -28,8 +29,12 @@ func describeHost(kernelTypes *btf.Cache) (compile.Host, error) {
 	if err != nil {
 		return host, fmt.Errorf("read the ephemeral port range: %w", err)
 	}
-	host.Conntrack = kernelTypes != nil && offersConntrack(kernelTypes)
-	return host, nil
+	if kernelTypes == nil {
+		return host, nil // a simulation must not depend on which CPU runs it
+	}
+	host.Conntrack = offersConntrack(kernelTypes)
+	host.CPUs, err = ebpf.PossibleCPU()
+	return host, err
 }
 
 // offersConntrack reports whether BPF programs can look connections up, which needs kernel BTF and

@@ -15,6 +15,7 @@ type Host struct {
 	Tick      time.Duration // of the coarse clock
 	Ephemeral policy.Span   // local ports of outgoing connections
 	Conntrack bool
+	CPUs      int // 0 if no CPU may hold tokens in advance
 }
 
 // Tables is everything that one policy puts into the kernel.
@@ -51,7 +52,7 @@ func Compile(p *policy.Policy, observe bool, host Host, running *Running) *Table
 	}
 	t.Layout = running.Layout.successor()
 	for index, rule := range Rules(p) {
-		t.addRule(index, rule, observe, host.Tick, running)
+		t.addRule(index, rule, observe, host, running)
 	}
 	t.addMatching(p)
 

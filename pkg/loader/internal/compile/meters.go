@@ -15,6 +15,8 @@ const (
 	typicalPacket = 1514
 	// newcomerShare is the part of a shared rate that newcomers keep when regulars want it all.
 	newcomerShare = 16
+	// maxBatch is the most packets that a CPU takes from a total at once.
+	maxBatch = 32
 )
 
 // Level is one of a rule's limits. Its byte meter follows its packet meter.
@@ -63,7 +65,7 @@ func (l Level) PrefixLength(family xdp.WeirFamily) int {
 	}
 }
 
-func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, tick time.Duration, running *Running) {
+func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, host Host, running *Running) {
 	layout := RuleLayout{Name: rule.Name, Index: index, Slot: index}
 	before := running.Layout.Rule(rule.Name)
 	if before != nil {
@@ -86,7 +88,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, tick time.D
 			continue
 		}
 		meter := &out.Meter[kind]
-		now := spec.fill(out, kind, tick)
+		now := spec.fill(out, kind, host)
 		history := &t.Histories[index*xdp.Meters+kind]
 		if then := before.Meters[kind]; then.ID != 0 {
 			*history = running.Histories[before.Index*xdp.Meters+kind]
@@ -106,7 +108,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, tick time.D
 		// A slow rule refuses seldom even when its source never lets up.
 		token := out.Meter[xdp.WeirMeterKindMETER_SOURCE_PACKETS].Cost
 		out.BanAfter, out.BanFor = xdp.Word(rule.Ban.After), xdp.Word(rule.Ban.For)
-		out.BanPause = max(xdp.Word(time.Second+2*tick), 2*token)
+		out.BanPause = max(xdp.Word(time.Second+2*host.Tick), 2*token)
 	}
 	t.Layout.Rules = append(t.Layout.Rules, layout)
 
@@ -163,7 +165,7 @@ func (s *meterSpec) packetTokens() uint64 {
 }
 
 // fill sets everything in a meter that follows from the bucket alone.
-func (s *meterSpec) fill(rule *xdp.WeirRule, kind int, tick time.Duration) MeterLayout {
+func (s *meterSpec) fill(rule *xdp.WeirRule, kind int, host Host) MeterLayout {
 	meter := &rule.Meter[kind]
 	const fractionBits = uint(xdp.WeirConstantsFRACTION_BITS)
 	perUnit := max(s.cost, 1)
@@ -179,7 +181,7 @@ func (s *meterSpec) fill(rule *xdp.WeirRule, kind int, tick time.Duration) Meter
 		n.Add(n, scale).Sub(n, product(1)).Div(n, scale)
 		return xdp.Word(time.Duration(n.Uint64()))
 	}
-	window, packet, ticks := timeOf(s.Burst), timeOf(min(s.packetTokens(), s.Burst)), xdp.Word(tick)
+	window, packet, ticks := timeOf(s.Burst), timeOf(min(s.packetTokens(), s.Burst)), xdp.Word(host.Tick)
 
 	// The coarse clock hands out a tick's tokens at once. The bucket needs room for them, unless
 	// losing a tick on each packet is itself within the promised 0.1%.
@@ -196,6 +198,14 @@ func (s *meterSpec) fill(rule *xdp.WeirRule, kind int, tick time.Duration) Meter
 	meter.Impossible = 2*window + xdp.Word(16*time.Second)
 	for standing := range meter.Depth {
 		meter.Depth[standing] = window
+	}
+	// Second chances come before a source's last tokens, so its own bulk traffic leaves some.
+	meter.Depth[xdp.WeirStandingSTANDING_CALM] = max(window/8*7, packet)
+	if kind == int(xdp.WeirMeterKindMETER_TOTAL_PACKETS) && host.CPUs > 1 {
+		// What the CPUs hold is under 1% of the burst, and comes out of it.
+		batch := min(maxBatch, s.Burst/s.cost/100/uint64(host.CPUs))
+		meter.Batch = uint32(batch)
+		meter.Depth[xdp.WeirStandingSTANDING_SHARE] -= timeOf(batch * s.cost * uint64(host.CPUs))
 	}
 	if s.shared {
 		sixteenths := [...]uint64{
