@@ -33,27 +33,27 @@ type Reader struct {
 	// Unsupported counts the packets skipped because weir cannot read their interface's link type.
 	Unsupported uint64
 
-	pcap    *pcapgo.Reader
-	pcapng  *pcapgo.NgReader
-	read    uint64
-	skipped layers.LinkType
+	pcap     *pcapgo.Reader
+	pcapng   *pcapgo.NgReader
+	unzipped failsAgain
+	read     uint64
+	skipped  layers.LinkType
 }
 
 // NewReader reads the head of a capture.
 func NewReader(source io.Reader) (_ *Reader, err error) {
+	r := &Reader{}
 	buffered := bufio.NewReaderSize(source, readBuffer)
 	magic, err := buffered.Peek(len(pcapngMagic))
 	if len(magic) == 0 && errors.Is(err, io.EOF) {
 		return nil, errors.New("it is empty; give a pcap or pcapng capture")
 	}
 	if bytes.HasPrefix(magic, gzipMagic) {
-		var unzipped *gzip.Reader
-		if unzipped, err = gzip.NewReader(buffered); err == nil {
-			buffered = bufio.NewReaderSize(&failsAgain{Reader: unzipped}, readBuffer)
+		if r.unzipped.Reader, err = gzip.NewReader(buffered); err == nil {
+			buffered = bufio.NewReaderSize(&r.unzipped, readBuffer)
 			magic, err = buffered.Peek(len(pcapngMagic))
 		}
 	}
-	r := &Reader{}
 	if err == nil && bytes.Equal(magic, pcapngMagic) {
 		r.pcapng, err = pcapgo.NewNgReader(buffered, pcapgo.NgReaderOptions{WantMixedLinkType: true, SkipUnknownVersion: true})
 	} else if err == nil {
@@ -88,6 +88,10 @@ func (r *Reader) Next(packet *Packet) error {
 	for {
 		link, err := r.next(packet)
 		if err != nil {
+			// pcapgo takes a gzip stream that breaks off between two blocks for a whole one.
+			if errors.Is(err, io.EOF) && r.unzipped.err != nil {
+				err = r.unzipped.err
+			}
 			return r.explain(err)
 		}
 		r.read++
@@ -125,7 +129,7 @@ func (r *Reader) next(packet *Packet) (link layers.LinkType, err error) {
 func (r *Reader) explain(err error) error {
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):
-		return fmt.Errorf("%w in the middle of packet %d", ErrCutOff, r.read+1)
+		return fmt.Errorf("%w at packet %d", ErrCutOff, r.read+1)
 	case !errors.Is(err, io.EOF):
 		return fmt.Errorf("%w at packet %d (%w)", ErrDamaged, r.read+1, err)
 	case r.read > 0 && r.read == r.Unsupported:

@@ -54,6 +54,7 @@ type Row struct {
 	Standing stats.Standing `json:"standing,omitempty"`
 	State    State          `json:"state"`
 	Note     string         `json:"note,omitempty"` // the ban or list entry that applies
+	Brief    string         `json:"-"`              // the note for a narrow column
 	History  []Sample       `json:"-"`              // oldest first
 }
 

@@ -104,7 +104,7 @@ func (m *model) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 		next = m.press(msg)
 	}
 	if m.query != query {
-		m.err, m.screen.cursor, m.paused, fresh = m.sampler.Ask(m.query), -1, false, m.frame != nil
+		m.err, m.screen.cursor, m.paused, fresh = m.sampler.Ask(m.query), -1, false, m.sampler.Ready()
 	}
 	if fresh && m.err == nil {
 		m.frame, m.err = m.sampler.Frame()

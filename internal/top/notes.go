@@ -2,6 +2,7 @@ package top
 
 import (
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -44,14 +45,14 @@ func annotate(limiter *loader.Limiter, frame *Frame) error {
 			if row.State == Allowed {
 				list = p.Allow
 			}
-			row.Note = entryWithin(list, row.Address.Prefix)
+			row.Note, row.Brief = entryWithin(list, row.Address.Prefix)
 		}
 		return nil
 	})
 }
 
 // entryWithin describes a list's entry for a row, which may cover only part of the row's prefix.
-func entryWithin(list policy.List, prefix netip.Prefix) string {
+func entryWithin(list policy.List, prefix netip.Prefix) (note, brief string) {
 	for _, source := range list {
 		if !source.Set.Overlaps(prefix) {
 			continue
@@ -66,11 +67,11 @@ func entryWithin(list policy.List, prefix netip.Prefix) string {
 		}
 		entry, _ := source.Set.Find(prefix.Addr())
 		if source.File == "" {
-			return entry.String() + " in the policy"
+			return entry.String() + " in the policy", ""
 		}
-		return entry.String() + " in " + source.File
+		return entry.String() + " in " + source.File, filepath.Base(source.File)
 	}
-	return ""
+	return "", ""
 }
 
 func noteBans(limiter *loader.Limiter, frame *Frame, rows []*Row) (err error) {
@@ -88,7 +89,7 @@ func noteBans(limiter *loader.Limiter, frame *Frame, rows []*Row) (err error) {
 			}
 		}
 		if i := slices.IndexFunc(bans, func(ban loader.Ban) bool { return ban.Prefix.Overlaps(prefix) }); i >= 0 {
-			row.Note = describeBan(bans[i], frame.Time)
+			row.Note, row.Brief = describeBan(bans[i], frame.Time), bans[i].Reason
 		}
 	}
 	return nil

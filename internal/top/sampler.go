@@ -13,11 +13,7 @@ import (
 // Steps is how many times in an interval Step is to be called.
 const Steps = 8
 
-const (
-	graphMemory = 400
-	// The first look only finds the rows whose tokens to follow.
-	firstLook = 150 * time.Millisecond
-)
+const graphMemory = 400
 
 type key struct {
 	rule   string
@@ -43,27 +39,12 @@ type Sampler struct {
 	rows     [2][]*track // sources and subnets, in order
 }
 
-// NewSampler starts measuring. Its first frame covers only a moment.
+// NewSampler starts measuring. It has a frame once a step has ended an interval.
 func NewSampler(query Query) (*Sampler, error) {
 	s := &Sampler{query: query, tracks: map[key]*track{}}
-	err := s.open()
-	if err == nil {
-		time.Sleep(firstLook)
-		_, err = s.measure()
-	}
-	if err == nil {
-		// The first query loads a program, which must not lengthen the first interval.
-		if err = s.sampleTokens(); err == nil {
-			_, err = s.read()
-		}
-	}
-	if err != nil {
+	if err := s.open(); err != nil {
 		s.Close()
 		return nil, err
-	}
-	s.history = nil
-	for _, t := range s.tracks {
-		t.history = nil
 	}
 	return s, nil
 }
@@ -71,6 +52,10 @@ func NewSampler(query Query) (*Sampler, error) {
 func (s *Sampler) open() (err error) {
 	s.Close()
 	if s.limiter, err = loader.Open(); err != nil {
+		return err
+	}
+	// The first query loads a program, which must not hold up a step.
+	if _, err = s.limiter.Sources(); err != nil {
 		return err
 	}
 	if s.watch, err = s.limiter.Watch(); err != nil {
@@ -96,7 +81,13 @@ func (s *Sampler) Close() {
 
 // Step samples tokens, and reports whether it also ended an interval.
 func (s *Sampler) Step() (ended bool, err error) {
-	if s.steps++; s.steps%Steps == 0 {
+	if s.steps++; s.steps < Steps {
+		// No interval has chosen the rows yet, and the first frame needs their tokens too.
+		if s.talkers, err = s.watch.Peek(s.talkers[:0]); err != nil {
+			return false, err
+		}
+		s.choose()
+	} else if s.steps%Steps == 0 {
 		current, err := s.limiter.Current()
 		if err == nil && !current {
 			return false, s.open()
@@ -209,7 +200,9 @@ func (s *Sampler) choose() {
 		for _, talker := range talkers {
 			t := s.tracks[keyOf(talker)]
 			if t == nil {
-				t = &track{talker: *talker, history: []Sample{s.sampleOf(talker)}}
+				if t = (&track{talker: *talker}); s.steps >= Steps {
+					t.history = []Sample{s.sampleOf(talker)}
+				}
 				s.tracks[keyOf(talker)] = t
 			}
 			t.shown, s.rows[level] = true, append(s.rows[level], t)
@@ -234,6 +227,9 @@ func (s *Sampler) sampleTokens() error {
 	}
 	return err
 }
+
+// Ready reports whether an interval has ended under the running policy.
+func (s *Sampler) Ready() bool { return s.steps >= Steps }
 
 // Frame returns the latest interval.
 func (s *Sampler) Frame() (*Frame, error) {
@@ -261,7 +257,8 @@ func (s *Sampler) Frame() (*Frame, error) {
 				row.Standing = t.source.Standing
 			}
 			if row.State == Banned {
-				row.Note = render.Duration(t.source.BannedFor) + " left, automatic"
+				left := render.Duration(t.source.BannedFor)
+				row.Note, row.Brief = left+" left, automatic", left
 			}
 			*rows = append(*rows, row)
 		}

@@ -35,6 +35,7 @@ type screen struct {
 const (
 	rateWidth    = 8
 	historyWidth = memory
+	wideScreen   = 120
 )
 
 func fit(text string, width int) string {
@@ -62,7 +63,7 @@ func (s *screen) dropCell(perSecond float64, observed bool) string {
 
 // bar is blank only for nothing at all.
 func bar(value, most float64) string {
-	bars := []rune("▁▂▃▄▅▆▇█")
+	bars := []rune("▁▂▃▄▅▆") // lower than a line, so that the graphs of two lines do not touch
 	if value <= 0 {
 		return " "
 	}
@@ -205,10 +206,11 @@ func (s *screen) state(row *Row) string {
 	default:
 		text = s.colours.Bad(text)
 	}
-	if row.Note != "" {
-		text += " " + render.Line(row.Note)
+	note := row.Note
+	if s.height > 0 && s.width < wideScreen {
+		note = row.Brief
 	}
-	return text
+	return strings.TrimSpace(text + " " + render.Line(note))
 }
 
 // detail says in full what a selected row may have had to shorten.
@@ -256,6 +258,7 @@ func (s *screen) draw(frame *Frame, footer string) string {
 	foot := []string{footer}
 	if rows, _ := s.selectable(frame); s.cursor >= 0 && s.cursor < len(rows) {
 		foot = append(detail(&rows[s.cursor]), footer)
+		foot = foot[max(0, len(foot)-s.height):]
 	}
 	room := s.height - len(lines) - len(foot)
 	switch s.page {

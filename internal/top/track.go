@@ -60,6 +60,8 @@ func (t *track) state(crowding bool) State {
 			return Limited
 		} else if crowding {
 			return Crowded
+		} else if len(t.tokens) > 0 {
+			return Bursting // it emptied and refilled between two samples
 		}
 	}
 	if t.recovered() || t.paused(first) {
@@ -88,9 +90,9 @@ func (t *track) recovered() bool {
 	return false
 }
 
-// paused reports whether a whole interval passed without a refusal, and not just between the packets
-// of a slow source whose bucket stays empty.
+// paused reports whether the source has been silent for a whole interval, for buckets too small to
+// show a recovery. Under a slow limit, even a source that is always empty is silent at times.
 func (t *track) paused(since int) bool {
-	refilling := t.bucket == nil || t.bucket.Rate >= 1
-	return refilling && slices.ContainsFunc(t.history[since:], func(s Sample) bool { return !wasRefused(s) })
+	const slow = 5
+	return (t.bucket == nil || t.bucket.Rate >= slow) && slices.Contains(t.history[since:], Sample{})
 }

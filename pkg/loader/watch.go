@@ -91,8 +91,10 @@ type Watch struct {
 	control     *xdp.WeirControl
 	release     func()
 	interrupted atomic.Bool
-	before, now map[xdp.WeirTalkerKey]xdp.WeirTalker
+	before, now reading
 }
+
+type reading map[xdp.WeirTalkerKey]xdp.WeirTalker
 
 type watchedRule struct {
 	name   string
@@ -107,7 +109,7 @@ func (l *Limiter) Watch() (*Watch, error) {
 	}
 	w := &Watch{
 		limiter: l, control: &control[0], levels: map[uint32]watchedRule{},
-		before: map[xdp.WeirTalkerKey]xdp.WeirTalker{}, now: map[xdp.WeirTalkerKey]xdp.WeirTalker{},
+		before: reading{}, now: reading{},
 	}
 	for slot, rule := range l.rulesBySlot() {
 		w.levels[slot] = watchedRule{rule.Name, compile.Levels(rule)}
@@ -145,11 +147,24 @@ func (w *Watch) Read(talkers []stats.Talker) (_ []stats.Talker, whole bool, err 
 	whole = !w.interrupted.Swap(false)
 	w.before, w.now = w.now, w.before
 	clear(w.now)
-	err = eachEntry(w.limiter.maps[xdp.WeirMapTalkers], func(keys []xdp.WeirTalkerKey, values []xdp.WeirTalker) error {
+	talkers, err = w.since(w.before, w.now, talkers)
+	return talkers, whole, err
+}
+
+// Peek is Read without starting a new span.
+func (w *Watch) Peek(talkers []stats.Talker) ([]stats.Talker, error) {
+	return w.since(w.now, nil, talkers)
+}
+
+// since appends the growth from an earlier reading, and keeps this one in keep unless that is nil.
+func (w *Watch) since(earlier, keep reading, talkers []stats.Talker) ([]stats.Talker, error) {
+	err := eachEntry(w.limiter.maps[xdp.WeirMapTalkers], func(keys []xdp.WeirTalkerKey, values []xdp.WeirTalker) error {
 		for i, key := range keys {
-			w.now[key] = values[i]
+			if keep != nil {
+				keep[key] = values[i]
+			}
 			rule, known := w.levels[key.Slot]
-			now, before := &values[i], w.before[key]
+			now, before := &values[i], earlier[key]
 			if before.Since != now.Since { // evicted, and entered again
 				before = xdp.WeirTalker{}
 			}
@@ -167,7 +182,7 @@ func (w *Watch) Read(talkers []stats.Talker) (_ []stats.Talker, whole bool, err 
 		}
 		return nil
 	})
-	return talkers, whole, err
+	return talkers, err
 }
 
 func senderOf(key xdp.WeirTalkerKey, level compile.Level) stats.Sender {
