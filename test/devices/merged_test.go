@@ -110,3 +110,12 @@ func ipDeliveries(t *testing.T, namespace *testbed.Namespace) uint64 {
 	}))
 	return uint64(*snmp.Ip.InDelivers)
 }
+
+// A bridge has no native XDP, and gets what its ports have merged.
+func TestTheFallbackModeChargesSegments(t *testing.T) {
+	pair := kerneltest.Pair(t)
+	enslave(t, pair, "br0", "bridge")
+	limiter := rig.Attach(t, pair.Host.Namespace, loader.Auto, rig.OneRule("match: {port: 9000}"), "br0")
+	size := sendMerged(t, pair, pair.Host.IPv4, 40)
+	wantCounted(t, limiter, stats.Totals{Passed: stats.Count{Packets: 40, Bytes: 40 * size}})
+}

@@ -93,8 +93,8 @@ func TestChangeOfModeLeavesNoGap(t *testing.T) {
 func TestAutoFallsBackVisibly(t *testing.T) {
 	inNamespace(t, func(r *rig) {
 		r.veths("a")
-		wantText(t, r.attach(Auto, "a", "lo"), "lo: the loopback driver has no native XDP; attached in "+string(fallback))
-		r.want("a:native:weir", "lo:"+string(fallback)+":"+Variant{TC: fallback == TC, Frags: fallback != TC}.ProgramName())
+		wantText(t, r.attach(Auto, "a", "lo"), "lo: the loopback driver has no native XDP; attached in tc mode")
+		r.want("a:native:weir", "lo:tc:weir_t")
 	})
 }
 

@@ -21,8 +21,9 @@ const (
 	TC      Mode = "tc"
 )
 
-// fallback is what Auto uses where the driver refuses native XDP.
-const fallback = Generic
+// fallback is what Auto uses where the driver refuses native XDP. Generic XDP drops no more
+// cheaply, slows bulk TCP by turning GRO off, and charges a packet merged below it as one.
+const fallback = TC
 
 func (m Mode) isXDP() bool { return m == Native || m == Generic }
 
