@@ -143,11 +143,7 @@ func withFleetBan(cmd *cobra.Command, o *banOptions) *cobra.Command {
 		if err := client.Ban(prefixes, time.Duration(o.span), o.reason); err != nil {
 			return err
 		}
-		span := "permanently"
-		if o.span > 0 {
-			span = "for " + o.span.String()
-		}
-		sayf(cmd, "banned %s %s across fleet %s", describePrefixes(prefixes), span, client.Name)
+		sayf(cmd, "banned %s %s across fleet %s", describePrefixes(prefixes), o.term(), client.Name)
 		if running == nil {
 			return nil
 		}
@@ -206,6 +202,9 @@ func fleetSummary(f *stats.Fleet) string {
 	parts = append(parts, render.Counted(f.Bans, "ban", "bans"), render.Counted(f.Errors, "error", "errors"))
 	if f.BadEntries > 0 {
 		parts = append(parts, render.Counted(f.BadEntries, "bad entry skipped", "bad entries skipped"))
+	}
+	if f.Synced && f.LastError != "" { // otherwise an alert has it
+		parts = append(parts, "last error: "+render.Line(f.LastError))
 	}
 	return strings.Join(parts, ", ")
 }

@@ -34,7 +34,6 @@ type Agent struct {
 	link    *link
 	log     *slog.Logger
 	control net.Listener
-	clock   func() time.Time // of the usage loop
 
 	mutex    sync.Mutex
 	state    stats.Fleet
@@ -48,18 +47,15 @@ func Join(ctx context.Context, target *Target, log *slog.Logger, childLog io.Wri
 	if _, err := target.login(); err != nil {
 		return nil, err
 	}
-	a := newAgent(ctx, target, log, func(socket net.Conn, login Login) (conn, error) { return openThroughChild(socket, login, childLog) })
-	var err error
-	a.control, err = listenForCommands()
-	return a, err
-}
-
-func newAgent(ctx context.Context, target *Target, log *slog.Logger, open func(net.Conn, Login) (conn, error)) *Agent {
+	control, err := listenForCommands()
+	if err != nil {
+		return nil, err
+	}
 	return &Agent{
-		link: &link{ctx: ctx, target: target, open: open}, log: log, clock: time.Now,
+		link: &link{ctx: ctx, target: target, childLog: childLog}, log: log, control: control,
 		state:    stats.Fleet{Serving: true, Name: target.options.Name, Store: target.String()},
 		answered: time.Now(), failing: map[string]string{},
-	}
+	}, nil
 }
 
 // Run works until the context given to [Join] ends. The bans stay in force afterwards.
@@ -100,17 +96,13 @@ func (a *Agent) note(loop string, err error, update func(*stats.Fleet)) {
 	}
 }
 
-// every calls step at an interval, from a random phase, so that hosts started together take turns.
-func (a *Agent) every(interval time.Duration, step func()) {
-	time.Sleep(mathrand.N(interval))
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
-	for a.link.ctx.Err() == nil {
-		step()
-		select {
-		case <-ticker.C:
-		case <-a.link.ctx.Done():
-		}
+// repeat calls step, which returns the time from its start to the next. The phase is random, so that
+// hosts started together take turns.
+func (a *Agent) repeat(step func() time.Duration) {
+	for next := time.Now().Add(mathrand.N(tick)); a.link.ctx.Err() == nil; {
+		time.Sleep(time.Until(next))
+		began := time.Now()
+		next = began.Add(step())
 	}
 }
 
@@ -160,10 +152,10 @@ func (a *Agent) runShares() {
 	h := &host{sharer: newSharer(a.link, a.state.Name, rand.Text())}
 	defer h.release()
 	var r round
-	a.every(tick, func() {
+	a.repeat(func() time.Duration {
 		err := h.follow(r.heavy > 0)
 		if r = (round{}); err == nil {
-			r, err = h.exchange(a.clock())
+			r, err = h.exchange(time.Now())
 		}
 		if err == nil && h.kernel != nil {
 			err = h.kernel.Lease(lease)
@@ -176,24 +168,23 @@ func (a *Agent) runShares() {
 				a.answered = time.Now()
 			}
 		})
+		return r.interval()
 	})
 }
 
 func (a *Agent) runBans() {
 	e := &enforcer{
-		follower: &follower{banStore: banStore{a.link, keyStem(a.state.Name)}, changed: map[netip.Prefix]bool{}},
-		peers:    a.peers, log: a.log,
+		follower: &follower{
+			banStore:   banStore{a.link, keyStem(a.state.Name)},
+			connection: a.link.connections.Load, changed: map[netip.Prefix]bool{},
+		},
+		peers: a.peers, log: a.log,
 		revisit: map[netip.Prefix]time.Time{}, refused: map[netip.Prefix]bool{},
 	}
-	var readOver uint64 // the connection; the store behind a new one may have another history
 	var enforceAt time.Time
 	var enforceErr error
-	a.every(banInterval, func() {
-		connection := a.link.connections.Load()
-		err := e.catchUp(connection != readOver)
-		if err == nil {
-			readOver = connection
-		}
+	a.repeat(func() time.Duration {
+		err := e.catchUp()
 		if now := time.Now(); now.After(enforceAt) {
 			if enforceErr = e.enforce(now); enforceErr != nil {
 				enforceAt = time.Now().Add(max(auditInterval, 10*time.Since(now)))
@@ -203,6 +194,7 @@ func (a *Agent) runBans() {
 			state.BadEntries += uint64(e.bad)
 			state.Bans, state.RefusedBans, e.bad = len(e.bans), len(e.refused), 0
 		})
+		return banInterval
 	})
 }
 

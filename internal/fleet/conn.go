@@ -77,6 +77,9 @@ func (d *direct) close() { _ = d.redis.Close() }
 // explain removes the password, which a server's errors may echo.
 func (d *direct) explain(err error) error {
 	text := err.Error()
+	if errors.Is(err, io.EOF) {
+		text = "the store closed the connection"
+	}
 	if d.password != "" {
 		text = strings.ReplaceAll(text, d.password, "***")
 	}

@@ -162,7 +162,7 @@ func (e *enforcer) plan(limiter *loader.Limiter) (add []loader.Ban, lift []netip
 		switch {
 		case !wanted.inForce(now):
 			delete(e.refused, prefix)
-			if ours && (left > endTolerance/10) { // one that is running out is left to
+			if ours && left > endTolerance/10 { // otherwise it is running out by itself
 				lift = append(lift, prefix)
 			}
 		case left > 0 && !ours:

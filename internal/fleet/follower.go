@@ -13,14 +13,18 @@ import (
 type follower struct {
 	banStore
 
+	connection func() uint64 // numbers the present connection
+	readOver   uint64        // the one over which all bans were last read
+
 	bans    map[netip.Prefix]sharedBan // nil until the first whole reading
 	changed map[netip.Prefix]bool      // since the kernel was last brought into line
 	at      position
 	bad     int
 }
 
-// catchUp reads the changes since the last call. It reads every ban if it must, or if asked to.
-func (f *follower) catchUp(whole bool) error {
+// catchUp reads the changes since the last call. It reads every ban if the log no longer reaches
+// back that far, and on a new connection, behind which the store may have another history.
+func (f *follower) catchUp() error {
 	for {
 		reply, err := f.call("follow", f.at.epoch, strconv.FormatUint(f.at.number, 10))
 		if err != nil {
@@ -28,8 +32,11 @@ func (f *follower) catchUp(whole bool) error {
 		}
 		f.bad += reply.bad
 		reached, err := strconv.ParseUint(reply.result, 10, 64)
-		if err != nil || whole || f.bans == nil {
-			return f.readAll(reply.head)
+		if connection := f.connection(); err != nil || connection != f.readOver {
+			if err = f.readAll(reply.head); err == nil {
+				f.readOver = connection
+			}
+			return err
 		}
 		for _, change := range reply.changes {
 			f.changed[change.prefix] = true

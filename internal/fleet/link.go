@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"io"
 	"net"
 	"net/netip"
 	"sync"
@@ -16,9 +17,9 @@ const (
 
 // link is a conn that connects when it is used, and again after a failure, at a bounded pace.
 type link struct {
-	ctx    context.Context
-	target *Target
-	open   func(net.Conn, Login) (conn, error)
+	ctx      context.Context
+	target   *Target
+	childLog io.Writer
 
 	connections atomic.Uint64              // made so far
 	peer        atomic.Pointer[netip.Addr] // the store's address; nil for a Unix socket
@@ -60,7 +61,7 @@ func (l *link) connect() error {
 	if remote, ok := socket.RemoteAddr().(*net.TCPAddr); ok {
 		l.peer.Store(new(remote.AddrPort().Addr().Unmap().WithZone("")))
 	}
-	if l.conn, err = l.open(socket, login); err != nil {
+	if l.conn, err = openThroughChild(socket, login, l.childLog); err != nil {
 		return err
 	}
 	l.connections.Add(1)

@@ -18,8 +18,9 @@ var usageScript string
 
 // Tokens are measured here by the time that they take to refill.
 const (
-	// tick is the time between exchanges.
-	tick = 125 * time.Millisecond
+	// tick is the time between exchanges. It stretches toward slowTick to keep their cost down.
+	tick     = 125 * time.Millisecond
+	slowTick = 200 * time.Millisecond
 	// While the shared bucket is overdrawn by x, each host lets a source refill at exp(-x/response) of
 	// its rate. The overdraft settles where the hosts' shares add up to the rate, and the loop's gain
 	// there is 1/response however many hosts there are.
@@ -31,9 +32,6 @@ const (
 	// it after horizon. So a source under a twentieth of its even share never reaches the store.
 	heldBack = 100 * time.Millisecond
 	horizon  = 2 * time.Second
-	// A flood's first moment takes a burst from every host. What is too deep to pay off at once becomes
-	// arrears, up to this much or one burst, which the source pays before it earns another burst.
-	mostArrears = 30 * time.Second
 	// sample is the grain of the kernel's usage counts.
 	sample = 1 << 22 * time.Nanosecond
 
@@ -75,6 +73,12 @@ type source struct {
 
 // round is the outcome of one exchange.
 type round struct{ members, heavy, limited, bad int }
+
+// interval is the time to leave before the next exchange.
+func (r round) interval() time.Duration {
+	const perSource = 25 * time.Microsecond // some twenty times what one costs
+	return min(max(tick, time.Duration(r.heavy)*perSource), slowTick)
+}
 
 func newSharer(store conn, fleet, id string) *sharer {
 	return &sharer{store: store, stem: keyStem(fleet), id: []byte(id), members: 1, sources: map[loader.FleetSource]*source{}}
@@ -176,7 +180,7 @@ func (s *sharer) settleBatch(elapsed time.Duration, r *round) error {
 		// The shared bucket is empty, so the local one may keep no burst.
 		w := loader.Withholding{FleetSource: known.FleetSource, Leave: s.meters[known.Meter].Packet}
 		if overdraft == 0 {
-			w.Leave += tick
+			w.Leave += tick / time.Duration(s.members)
 		}
 		w.Debit = time.Duration(-math.Expm1(-overdraft/response.Seconds()) * float64(elapsed))
 		s.withholdings = append(s.withholdings, w)
@@ -190,8 +194,11 @@ func (s *sharer) constants(m *loader.FleetMeter) []byte {
 	hosts := float64(s.members)
 	deepest := response.Seconds()*math.Log(1.5*hosts) + hosts*max(m.Packet, sample).Seconds()
 	line := (m.Window + slack).Seconds()
+	// A flood's first moment takes a burst from every host. Paid off at once, that would silence the source
+	// for long. So up to that much becomes arrears, which it pays before it earns another burst.
+	mostArrears := hosts * (line + m.Packet.Seconds())
 	var encoded []byte
-	for _, seconds := range []float64{1, tick.Seconds(), (m.Window + tick).Seconds(), line, line + deepest, max(mostArrears, m.Window).Seconds()} {
+	for _, seconds := range []float64{1, tick.Seconds(), (m.Window + tick).Seconds(), line, line + deepest, mostArrears} {
 		encoded = binary.LittleEndian.AppendUint64(encoded, math.Float64bits(seconds*m.Rate))
 	}
 	return encoded

@@ -35,14 +35,17 @@ for m = 3, #ARGV, 3 do
   for i, value in ipairs(redis.call('MGET', unpack(keys))) do
     local used, debt, arrears, refill = usage[i], 0, 0, lag
     if value then
-      local written, owed, overdue = -1
-      if #value == 24 then
-        written, owed, overdue = unpack_from('<ddd', value)
+      local written, its_rate, owed, overdue = -1
+      if #value == 32 then
+        written, its_rate, owed, overdue = unpack_from('<dddd', value)
       end
       if not (written > 0 and owed >= 0 and owed < 2 ^ 63 and overdue >= 0 and overdue < 2 ^ 63) then
         bad = bad + redis.call('DEL', keys[i])
       elseif written <= now then -- otherwise the clock has stepped back, and the debt is forgiven
-        debt, arrears, refill = min(owed, ceiling), min(overdue, most_arrears), (now - written) * rate
+        debt, arrears, refill = min(owed, ceiling + most_arrears), min(overdue, most_arrears), (now - written) * rate
+        if its_rate ~= rate then -- nobody owes more than one new burst
+          debt, arrears = min(debt, hold), 0
+        end
       end
     end
 
@@ -53,13 +56,14 @@ for m = 3, #ARGV, 3 do
     end
     debt = max(debt, used - lag, 0) -- refill from before the usage began cannot pay for it
     if debt > ceiling then
-      debt, arrears = ceiling, min(arrears + debt - ceiling, most_arrears)
+      local deferred = min(debt - ceiling, most_arrears - arrears)
+      debt, arrears = debt - deferred, arrears + deferred
     end
 
     if used > 0 then
       local seconds = math.floor((debt + arrears) / rate) + 2
       lifetimes[seconds] = lifetimes[seconds] or string.format('%d', seconds)
-      redis.call('SET', keys[i], pack('<ddd', now, debt, arrears), 'EX', lifetimes[seconds])
+      redis.call('SET', keys[i], pack('<dddd', now, rate, debt, arrears), 'EX', lifetimes[seconds])
     end
     answers[#answers + 1] = debt > line and pack('<f', (debt - line) / rate) or arrears > 0 and HELD or FREE
   end

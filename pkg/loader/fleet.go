@@ -149,7 +149,7 @@ func (l *Limiter) BanRevision() (revision uint64, err error) {
 	}
 	table, _ := info.ID() // tells this limiter from one attached before it
 	err = l.maps.withControl(func(control *xdp.WeirControl) error {
-		revision = uint64(table)<<32 + uint64(control.Bans)
+		revision = uint64(table)<<32 + control.BanRevision
 		return nil
 	})
 	return revision, err

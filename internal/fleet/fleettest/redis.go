@@ -4,6 +4,8 @@ package fleettest
 import (
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -99,4 +101,26 @@ func (r *Redis) Keys(pattern string) []string {
 	r.tb.Helper()
 	keys, _ := redis.Strings(r.Do("KEYS", pattern), nil)
 	return keys
+}
+
+// Meter returns a function that gives the server's CPU time and network bytes since this call.
+func (r *Redis) Meter() func() (cpu time.Duration, bytes float64) {
+	read := func() (seconds, bytes float64) {
+		info, _ := redis.String(r.Do("INFO", "cpu", "stats"), nil)
+		for line := range strings.Lines(info) {
+			name, text, _ := strings.Cut(strings.TrimSpace(line), ":")
+			switch value, _ := strconv.ParseFloat(text, 64); name {
+			case "used_cpu_sys", "used_cpu_user":
+				seconds += value
+			case "total_net_input_bytes", "total_net_output_bytes":
+				bytes += value
+			}
+		}
+		return seconds, bytes
+	}
+	secondsBefore, bytesBefore := read()
+	return func() (time.Duration, float64) {
+		seconds, bytes := read()
+		return time.Duration((seconds - secondsBefore) * float64(time.Second)), bytes - bytesBefore
+	}
 }
