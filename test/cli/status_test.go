@@ -66,7 +66,7 @@ func TestStatusTellsFloodsApart(t *testing.T) {
 
 	var status struct{ Rates stats.Rates }
 	h.JSON(&status, "status", "--json", "--sample", "500ms")
-	if rule := status.Rates.Rules[0]; rule.NewSources < 500 || len(rule.Refusing) == 0 || rule.Refusing[0].Level != "total" {
+	if rule := status.Rates.Rules[0]; rule.NewSources < 5000 || len(rule.Refusing) == 0 || rule.Refusing[0].Level != "total" {
 		t.Errorf("the rule's rates are %+v", rule)
 	}
 }
