@@ -2,8 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -54,7 +52,7 @@ Every packet is judged, in both directions, unless --to names the host. With no
 			if err != nil {
 				return err
 			}
-			report, err := replay.Run(cmd.Context(), input, config, selection, top)
+			report, err := replay.Run(input, config, selection, top)
 			input.close()
 			return writeReplay(cmd, input, report, err, asJSON)
 		},
@@ -73,16 +71,13 @@ func writeReplay(cmd *cobra.Command, input *captureInput, report *replay.Report,
 	if report == nil {
 		return ended
 	}
-	switch {
-	case errors.Is(ended, context.Canceled) || ended != nil && cmd.Context().Err() != nil:
-		ended = errors.New("interrupted; the result covers the packets so far")
-	case ended != nil && !isCutShort(ended):
-		return fmt.Errorf("%s: %w", input.name, ended)
-	case ended != nil:
-		ended = fmt.Errorf("%s: %w; the result covers the packets before it", input.name, ended)
-	default:
-		input.warnOfSkipped(cmd, &report.Capture)
+	partial, ended := input.explain(cmd, ended)
+	if partial {
+		ended = fmt.Errorf("%w; the result covers the packets so far", ended)
+	} else if ended != nil {
+		return ended
 	}
+	input.warnOfSkipped(cmd, &report.Capture)
 	if asJSON {
 		err = writeJSON(cmd.OutOrStdout(), report)
 	} else {

@@ -42,7 +42,7 @@ type captureInput struct {
 }
 
 func openCapture(cmd *cobra.Command, path string) (_ *captureInput, err error) {
-	input, counted := &captureInput{name: "standard input"}, &countingReader{Reader: cmd.InOrStdin()}
+	input, counted := &captureInput{name: "standard input"}, &countingReader{Reader: cmd.InOrStdin(), ctx: cmd.Context()}
 	closeFile := func() {}
 	if path != "-" {
 		file, err := os.Open(path)
@@ -61,9 +61,13 @@ func openCapture(cmd *cobra.Command, path string) (_ *captureInput, err error) {
 			size = info.Size()
 		}
 	}
+	if size == 0 {
+		counted.Reader = interruptible(cmd.Context(), counted.Reader)
+	}
 	if input.Reader, err = capture.NewReader(counted); err != nil {
 		closeFile()
-		return nil, fmt.Errorf("%s: %w", input.name, err)
+		_, err = input.explain(cmd, err)
+		return nil, err
 	}
 	stop := showProgress(cmd.ErrOrStderr(), func() string {
 		read := counted.bytes.Load()
@@ -88,16 +92,42 @@ func (in *captureInput) warnOfSkipped(cmd *cobra.Command, reading *replay.Readin
 	}
 }
 
-func isCutShort(err error) bool {
-	return errors.Is(err, capture.ErrCutOff) || errors.Is(err, capture.ErrDamaged)
+// explain words what ended the reading, and says whether the packets before that are good.
+func (in *captureInput) explain(cmd *cobra.Command, ended error) (partial bool, _ error) {
+	switch {
+	case ended == nil:
+		return false, nil
+	case cmd.Context().Err() != nil:
+		return true, errInterrupted
+	default:
+		return errors.Is(ended, capture.ErrCutOff) || errors.Is(ended, capture.ErrDamaged), fmt.Errorf("%s: %w", in.name, ended)
+	}
 }
 
+var errInterrupted = errors.New("interrupted")
+
+// interruptible lets the end of ctx cut short a read that is waiting, as on a pipe from tcpdump.
+func interruptible(ctx context.Context, source io.Reader) io.Reader {
+	reader, writer := io.Pipe()
+	context.AfterFunc(ctx, func() { writer.CloseWithError(errInterrupted) })
+	go func() {
+		_, err := io.Copy(writer, source)
+		writer.CloseWithError(err)
+	}()
+	return reader
+}
+
+// countingReader counts bytes, and fails once ctx has ended.
 type countingReader struct {
 	io.Reader
+	ctx   context.Context
 	bytes atomic.Uint64
 }
 
 func (r *countingReader) Read(to []byte) (int, error) {
+	if r.ctx.Err() != nil {
+		return 0, errInterrupted
+	}
 	n, err := r.Reader.Read(to)
 	r.bytes.Add(uint64(n))
 	return n, err

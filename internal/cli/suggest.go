@@ -48,7 +48,6 @@ attached or not, and changes nothing.`,
 			case len(interfaces) > 0:
 				return usagef("--interface is for live traffic; use --to with a capture")
 			}
-			dieOnInterrupt(cmd, args)
 			return suggestFromFile(cmd, args[0], replay.Selection{To: destinations})
 		},
 	}
@@ -66,12 +65,12 @@ func suggestFromFile(cmd *cobra.Command, path string, selection replay.Selection
 	survey, ended := suggest.Measure(input, selection)
 	input.close()
 	var caveats []string
-	if ended != nil {
-		if ended = fmt.Errorf("%s: %w", input.name, ended); !isCutShort(ended) {
-			return ended
-		}
-		caveats = append(caveats, ended.Error()+".")
-		ended = fmt.Errorf("%w; the policy fits the packets before it", ended)
+	partial, ended := input.explain(cmd, ended)
+	if partial {
+		caveats = append(caveats, "Not all of it was read: "+ended.Error()+".")
+		ended = fmt.Errorf("%w; the policy fits the packets so far", ended)
+	} else if ended != nil {
+		return ended
 	}
 	input.warnOfSkipped(cmd, &survey.Reading)
 	if survey.Cut > (survey.Packets-survey.Skipped)/100 {

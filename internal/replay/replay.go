@@ -2,7 +2,6 @@
 package replay
 
 import (
-	"context"
 	"errors"
 	"io"
 	"net/netip"
@@ -50,8 +49,8 @@ func (b *batch) fill(arrivals *Arrivals) {
 }
 
 // Run judges a capture under a policy, and lists up to top sources for each rule. If the capture ends
-// badly or ctx ends first, it returns the report so far along with the error.
-func Run(ctx context.Context, source capture.Source, config loader.Config, selection Selection, top int) (*Report, error) {
+// badly, it returns the report so far along with the error.
+func Run(source capture.Source, config loader.Config, selection Selection, top int) (*Report, error) {
 	simulator, err := loader.NewSimulator(config)
 	if err != nil {
 		return nil, err
@@ -80,19 +79,15 @@ func Run(ctx context.Context, source capture.Source, config loader.Config, selec
 	var reading Reading
 	var ended error
 	for ended == nil {
-		select {
-		case <-ctx.Done():
-			ended = context.Cause(ctx)
-		case b := <-full:
-			if judgements, err = simulator.Run(judgements[:0], b.packets...); err != nil {
-				return nil, err
-			}
-			for i := range judgements {
-				tally.add(&judgements[i], &b.origins[i])
-			}
-			reading, ended = b.reading, b.err
-			empty <- b
+		b := <-full
+		if judgements, err = simulator.Run(judgements[:0], b.packets...); err != nil {
+			return nil, err
 		}
+		for i := range judgements {
+			tally.add(&judgements[i], &b.origins[i])
+		}
+		reading, ended = b.reading, b.err
+		empty <- b
 	}
 	report, err := tally.report(top)
 	if err != nil {

@@ -59,6 +59,9 @@ func (s *Survey) fit() []fitted {
 	scale := max(1, float64(time.Second)/float64(max(s.Span, 100*time.Millisecond)))
 	rules := make([]fitted, len(services))
 	for i, service := range services {
+		if !service.busy && service.measured == s.movedOn[service.kind] {
+			service.current, service.peak, members[service] = histogram{}, histogram{}, nil
+		}
 		rules[i] = fitService(service, members[service], scale)
 	}
 	return rules
@@ -90,7 +93,7 @@ func fitService(service *service, members []member, scale float64) fitted {
 	if len(rule.outliers) > 0 {
 		held = min(held, bits.Len64(rule.rate-1))
 	}
-	rule.totalPeak = scaled(service.peak[held])
+	rule.totalPeak = max(scaled(service.peak[held]), rule.sourcePeak)
 	rule.total = roundUp(max(totalHeadroom*max(rule.totalPeak, rule.rate), leastTotal))
 	if service.kind == tcp {
 		rule.established = roundUp(max(totalHeadroom*bulk, leastConnection))

@@ -33,6 +33,7 @@ func (s *Survey) Policy(origin string, caveats ...string) string {
 	if s.selection.To.IsEmpty() && !s.selection.Incoming {
 		caveats = append(caveats, "If the capture holds what the host sent, --to ADDRESS gives a closer fit.")
 	}
+	caveats = append(caveats, "Open TCP connections draw on established. Forwarded ones are known only where conntrack runs.")
 	for _, caveat := range caveats {
 		out.comment("", "%s", caveat)
 	}

@@ -52,6 +52,7 @@ type Survey struct {
 	busy      []*service
 	rest      [kinds]*service // for what goes to no busy port
 	requests  [kinds]uint64
+	movedOn   [kinds]uint64 // packets measured in rest whose port then became busy
 	sources   map[sourceKey]*source
 	fragments [256]firstFragment
 }
@@ -62,14 +63,17 @@ type service struct {
 	port     uint16
 	busy     bool
 	requests uint64
-	sources  int // seen, counting again any that were forgotten
+	measured uint64 // packets that bear on its limits
+	sources  int    // seen, counting again any that were forgotten
 	second   uint32
 	// A source's n-th request of a second counts in current[bits.Len(n-1)], so that peak[i] can be the
 	// busiest second there would have been with each source held to 1<<i. That leaves outliers out of
 	// the total without a second pass.
-	current, peak [24]uint32
+	current, peak histogram
 	thisSecond    uint32
 }
+
+type histogram [24]uint32
 
 type sourceKey struct {
 	service *service
@@ -186,6 +190,7 @@ func (s *Survey) promoteIfBusy(own *service, open bool) {
 	likelyServed := own.port < firstEphemeralPort || own.sources >= ephemeralClients || own.kind == syn || open
 	if busy && likelyServed && own.port != 0 && len(s.busy) < maxServices {
 		own.busy, s.busy = true, append(s.busy, own)
+		s.movedOn[own.kind] += own.measured
 	}
 }
 
@@ -233,6 +238,7 @@ func (s *Survey) count(to *service, sample sample) {
 	}
 	to.current[min(bits.Len32(place-1), len(to.current)-1)] += sample.packets
 	to.thisSecond++
+	to.measured++
 }
 
 func (s *service) endSecond() {
@@ -241,7 +247,7 @@ func (s *service) endSecond() {
 		sum += count
 		s.peak[i] = max(s.peak[i], sum)
 	}
-	s.current, s.thisSecond = [len(s.current)]uint32{}, 0
+	s.current, s.thisSecond = histogram{}, 0
 }
 
 // forgetLightest frees at least a quarter of the table. The limits follow from the heaviest sources.

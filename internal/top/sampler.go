@@ -127,13 +127,14 @@ func (s *Sampler) measure() (whole bool, err error) {
 	}
 	for i := range s.talkers {
 		if t := s.tracks[keyOf(&s.talkers[i])]; t != nil {
-			t.talker = s.talkers[i]
+			t.talker, t.rank = s.talkers[i], s.talkers[i]
 		}
 	}
 	for _, t := range s.tracks {
 		t.history = keepLast(t.history, s.sampleOf(&t.talker), memory)
 		if t.talker.Offered.Packets == 0 && t.lingers() {
-			s.talkers = append(s.talkers, t.talker)
+			t.fade()
+			s.talkers = append(s.talkers, t.rank)
 		}
 	}
 	s.choose()
@@ -200,7 +201,8 @@ func (s *Sampler) choose() {
 		for _, talker := range talkers {
 			t := s.tracks[keyOf(talker)]
 			if t == nil {
-				if t = (&track{talker: *talker}); s.steps >= Steps {
+				t = &track{talker: *talker, rank: *talker}
+				if s.Ready() {
 					t.history = []Sample{s.sampleOf(talker)}
 				}
 				s.tracks[keyOf(talker)] = t

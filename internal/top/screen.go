@@ -275,7 +275,7 @@ func (s *screen) draw(frame *Frame, footer string) string {
 		lines = slices.Concat(lines, rules, []string{""}, sources, subnets)
 	}
 	body := max(0, s.height-len(foot))
-	lines = append(append(lines, make([]string, body)...)[:body], foot...)
+	lines = slices.Concat(slices.Concat(lines, make([]string, body))[:body], foot)
 	for i, line := range lines {
 		lines[i] = ansi.Truncate(line, s.width, "…")
 	}

@@ -12,6 +12,7 @@ const memory = 10
 // track follows one row across intervals.
 type track struct {
 	talker  stats.Talker // in the latest interval
+	rank    stats.Talker // the same, but fading over silent intervals instead of dropping to nothing
 	history []Sample
 	tokens  []float64 // sampled Steps times an interval, so that a short recovery shows
 	source  stats.Source
@@ -41,6 +42,13 @@ func (t *track) noteTokens(source stats.Source) {
 	}
 }
 
+// fade keeps a row near its place between two bursts.
+func (t *track) fade() {
+	for _, count := range []*stats.Count{&t.rank.Offered, &t.rank.Refused} {
+		count.Packets, count.Bytes = count.Packets/2, count.Bytes/2
+	}
+}
+
 // lingers reports whether the row is worth showing while it is silent, as between two bursts.
 func (t *track) lingers() bool { return slices.ContainsFunc(t.history, wasRefused) }
 
@@ -50,24 +58,23 @@ func wasRefused(s Sample) bool { return s.Dropped > 0 }
 func (t *track) state(crowding bool) State {
 	const low = 0.25
 	first := slices.IndexFunc(t.history, wasRefused)
+	neverLow := len(t.tokens) == 0 || slices.Min(t.tokens) > low
 	switch {
 	case !t.talker.Subnet && t.source.BannedFor > 0:
 		return Banned
 	case first < 0:
 		return Fine
-	case len(t.tokens) == 0 || slices.Min(t.tokens) > low:
-		if t.talker.Subnet {
-			return Limited
-		} else if crowding {
-			return Crowded
-		} else if len(t.tokens) > 0 {
-			return Bursting // it emptied and refilled between two samples
-		}
-	}
-	if t.recovered() || t.paused(first) {
+	case neverLow && t.talker.Subnet:
+		return Limited
+	case neverLow && crowding:
+		return Crowded
+	case neverLow && t.bucket != nil: // it emptied and refilled between two samples
 		return Bursting
+	case t.recovered() || t.paused(first):
+		return Bursting
+	default:
+		return Empty
 	}
-	return Empty
 }
 
 // recovered reports whether the bucket has gained a real share of its tokens since it ran low.

@@ -3,7 +3,9 @@ package observe_test
 import (
 	"compress/gzip"
 	"encoding/json"
+	"io"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -156,6 +158,29 @@ func TestReplayReadsWhatPeopleHave(t *testing.T) {
 	fails(t, weir.Run("replay", t.TempDir()), 1, "is a directory")
 }
 
+func TestReplayShowsProgressAndKeepsItsResultAtCtrlC(t *testing.T) {
+	t.Parallel()
+	var packets traffic
+	packets.steady(frame.Spec{}, testbed.One(flooder), 100, 0, time.Second)
+	cmd := offline(t).Command("replay", "-", "--json")
+	stdin, err := cmd.StdinPipe()
+	if err == nil {
+		_, err = io.WriteString(stdin, packets.pcap(t, 64))
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	waiting := start(t, cmd, "read 8.02 kB")
+	if err := waiting.Process.Signal(os.Interrupt); err != nil {
+		t.Fatal(err)
+	}
+	result := waiting.wait()
+	fails(t, result, 1, "interrupted")
+	if report := decode[replayed](t, result.Stdout); report.Passed.Packets != 100 || report.Complete {
+		t.Errorf("got %+v", report)
+	}
+}
+
 func TestReplayRunsOnAfterTimeStepsBack(t *testing.T) {
 	t.Parallel()
 	var packets traffic
@@ -173,8 +198,8 @@ func TestReplaySparesConnectionsThatTheCaptureShows(t *testing.T) {
 	t.Parallel()
 	var packets traffic
 	client, mirror := addr("198.51.100.1"), addr("198.51.100.2")
-	packets.connect(0, client, 40000, server, 443, 1000)
-	packets.connect(0, server, 50000, mirror, 443, 1000)
+	packets.connect(0, client, 40000, server, 1000)
+	packets.connect(0, server, 50000, mirror, 1000)
 	packets.steady(frame.Spec{Protocol: frame.TCP, TCPFlags: frame.ACK, DstPort: 443}, testbed.One(flooder), 1000, 0, time.Second)
 	packets.sort()
 	weir, args := offline(t), []string{packets.file(t), "--to", server.String(), "-f",
@@ -190,7 +215,8 @@ func TestReplaySparesConnectionsThatTheCaptureShows(t *testing.T) {
 }
 
 // connect adds a TCP handshake, and then a packet each way every millisecond.
-func (t *traffic) connect(at time.Duration, client netip.Addr, clientPort uint16, to netip.Addr, port uint16, exchanges int) {
+func (t *traffic) connect(at time.Duration, client netip.Addr, clientPort uint16, to netip.Addr, exchanges int) {
+	const port = 443
 	out := frame.Spec{Protocol: frame.TCP, Src: client, SrcPort: clientPort, Dst: to, DstPort: port}
 	back := frame.Spec{Protocol: frame.TCP, Src: to, SrcPort: port, Dst: client, DstPort: clientPort}
 	for i := range 1 + exchanges {

@@ -32,11 +32,11 @@ func ordinary() (packets traffic) {
 		}
 		if at := moment(); i%5 == 0 {
 			for port := range uint16(6) {
-				packets.connect(at, client, 40000+port, server, 443, 10+random.IntN(40))
+				packets.connect(at, client, 40000+port, server, 10+random.IntN(40))
 			}
 		}
 	}
-	packets.connect(5*time.Second, server, 50000, addr("198.51.100.2"), 443, 3000)
+	packets.connect(5*time.Second, server, 50000, addr("198.51.100.2"), 3000)
 	packets.steady(frame.Spec{Protocol: frame.ICMP, ICMPType: 8}, testbed.One(addr("198.51.100.3")), 1, 0, ordinarySpan)
 	packets.sort()
 	return packets
@@ -65,7 +65,7 @@ func TestSuggestionPassesItsCaptureAndHoldsAFlood(t *testing.T) {
 	var path string
 	for _, to := range [][]string{nil, {"--to", server.String()}} {
 		text := weir.Must(append([]string{"suggest", calmPath}, to...)...).Stdout
-		mentions(t, text, "name: udp-53\n", "name: tcp-443-syn\n", "# Peaks:")
+		mentions(t, text, "name: udp-53\n", "name: tcp-443-syn\n", "# Peaks:", "New TCP connections, to any port not named above: none seen")
 		path, _ = checked(t, weir, text)
 		if report := replay(weir, append([]string{calmPath, "-f", path}, to...)...); report.Dropped.Packets > 0 || strings.Contains(text, "Outliers") {
 			t.Errorf("%q: dropped %+v under:\n%s", to, report, text)
