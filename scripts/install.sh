@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that the given jobs lack: test, bench, generate, lint, kernels.
+# Installs the Debian packages that the given jobs lack: test, bench, generate, lint, kernels, packages.
 set -euo pipefail
 
 # Job, a program or file that shows the package is there, package.
@@ -17,6 +17,7 @@ test      prometheus                      prometheus
 test      promtool                        prometheus
 test      sshd                            openssh-server
 test      ssh                             openssh-client
+test      sudo                            sudo
 bench     nft                             nftables
 bench     iptables                        iptables
 generate  clang-19                        clang-19
@@ -30,6 +31,13 @@ kernels   qemu-system-aarch64             qemu-system-arm
 kernels   depmod                          kmod
 kernels   cpio                            cpio
 kernels   xz                              xz-utils
+kernels   mke2fs                          e2fsprogs
+kernels   fakeroot                        fakeroot
+packages  rpm                             rpm
+packages  man                             man-db
+packages  git                             git
+packages  fakeroot                        fakeroot
+packages  vagrant                         vagrant
 '
 
 PATH=$PATH:/usr/sbin:/sbin
