@@ -48,7 +48,7 @@ INLINE __u64 time_of(__u64 word)
 
 INLINE __u64 debt_of(__u64 word, __u64 now)
 {
-	return excess(time_of(word), now);
+	return excess(word >> WORD_SHIFT, now >> WORD_SHIFT) << WORD_SHIFT;
 }
 
 INLINE __u64 clock_of(const struct request *request)

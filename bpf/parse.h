@@ -377,6 +377,25 @@ INLINE void finish_walk(struct cursor *cursor, struct packet *packet, struct fra
 DEFINE_WALK(walk_xdp, struct xdp_md, SITE_XDP)
 DEFINE_WALK(walk_tc, struct __sk_buff, SITE_TC)
 
+/* Describes a merged packet as its segments, each of which has the headers on the wire. */
+INLINE void unmerge(struct __sk_buff *skb, struct packet *packet, bool raw_ip)
+{
+	__u32 link = raw_ip ? 0 : ETH_HLEN, size = skb->gso_size;
+	__u32 network = is_ipv6(packet) ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
+	__u8 words = 2 << 4; /* UDP's header, as TCP gives the length of its own */
+
+	if (packet->protocol == IPPROTO_TCP)
+		bpf_skb_load_bytes(skb, link + network + 12, &words, 1);
+	__u32 ip_headers = network + (words >> 4) * 4, headers = link + ip_headers;
+
+	if (skb->len <= headers)
+		return;
+	/* A sender on this machine, such as a virtual one, may leave gso_segs for later. */
+	packet->segments = skb->gso_segs ?: (skb->len - headers + size - 1) / size;
+	packet->bytes += (packet->segments - 1) * headers;
+	packet->ip_length = ip_headers + size;
+}
+
 /* Returns false if the packet is not plain and careful is false. */
 INLINE bool parse(const struct context *context, struct packet *packet, bool careful)
 {
@@ -403,12 +422,7 @@ INLINE bool parse(const struct context *context, struct packet *packet, bool car
 		else
 			walk_xdp(xdp, packet, raw_ip);
 	}
-	if (tc && skb->gso_size) {
-		/* A sender on this machine, such as a virtual one, may leave gso_segs for later. */
-		__u32 segments = skb->gso_segs ?: (skb->len + skb->gso_size - 1) / skb->gso_size;
-
-		packet->segments = segments;
-		packet->ip_length = skb->len / segments;
-	}
+	if (tc && skb->gso_size)
+		unmerge(skb, packet, raw_ip);
 	return true;
 }

@@ -40,7 +40,8 @@ INLINE bool may_write(const struct judge *judge, enum pace pace)
 	if (until > now + PACE_SLACK)
 		return false;
 	if (unlikely(++judge->tally->paced[pace] % PACE_BATCH == 0))
-		WRITE_ONCE(control.pace[pace], now + excess(until, now) + settings.pace_cost[pace]);
+		WRITE_ONCE(control.pace[pace],
+			   now + debt_of(until, now) + settings.pace_cost[pace]);
 	return true;
 }
 

@@ -278,7 +278,9 @@ struct front_line {
 	__u64 word[FRONT_WAYS];
 	__u32 tag[FRONT_WAYS];
 	__u16 carry[FRONT_WAYS];
-	__u64 spilled_until; /* until then, a bucket of this line may be in the hash map alone */
+	__u32 spilled_until; /* up to this moment, a bucket of this line may be in the hash map
+				alone */
+	__u32 ghost;	     /* the tag of a light bucket that lost its entry while it still owed */
 };
 
 struct bucket_key {

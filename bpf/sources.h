@@ -14,6 +14,9 @@ enum {
 	USAGE_SHIFT = 22 + WORD_SHIFT
 };
 
+/* A shorter debt is mostly the coarse clock's doing, and no loss if it is forgotten: 17 ms. */
+#define LASTING_DEBT (1ULL << (24 + WORD_SHIFT))
+
 /* A bucket's place in the front table. */
 struct place {
 	struct front_line *line;
@@ -29,6 +32,11 @@ INLINE __u64 tag_matches(const struct place *place, int way)
 	return all_ones;
 }
 
+INLINE bool is_ghost(const struct place *place)
+{
+	return (place->line->ghost ^ place->tag) < 2;
+}
+
 /* The way that holds the tag if any does. */
 INLINE __u64 likely_way(const struct place *place)
 {
@@ -42,7 +50,14 @@ INLINE __u64 likely_way(const struct place *place)
 /* Entries give way in the order of this rank, which has the way in its low bits. */
 INLINE __u64 rank_of(__u64 word, __u64 way)
 {
-	return (time_of(word) + ((word & WORD_HEAVY) << GRACE_SHIFT)) | way;
+	__u64 time = (word >> WORD_SHIFT) + ((word & WORD_HEAVY) << (GRACE_SHIFT - WORD_SHIFT));
+
+	return time * FRONT_WAYS + way;
+}
+
+INLINE bool has_spilled(const struct front_line *line, __u64 now)
+{
+	return line->spilled_until >= moment(now);
 }
 
 /* A heavy bucket stays so until it has been full for the grace period. */
@@ -103,7 +118,7 @@ INLINE __u64 absent_word(const struct request *request, const struct bucket_key 
 {
 	struct bucket *bucket = NULL;
 
-	if (line->spilled_until > now)
+	if (has_spilled(line, now))
 		bucket = bpf_map_lookup_elem(&buckets, key);
 	return bucket ? current_word(request, bucket->word, now) : generation_bits(request->meter);
 }
@@ -134,11 +149,20 @@ INLINE bool claim(const struct request *request, struct place *place, __u64 rank
 		if (unlikely((line->tag[way] ^ place->tag) < 2))
 			return false;
 	if (unlikely(is_heavy(word, now))) {
-		if (line->spilled_until < rank)
-			line->spilled_until = rank;
+		__u32 until = moment(word + (1ULL << GRACE_SHIFT));
+
+		if (line->spilled_until < until)
+			line->spilled_until = until;
 		tally->spilled++;
-	} else {
-		tally->forgotten += (now - time_of(word)) >> 63;
+	} else if (unlikely(word > now + LASTING_DEBT)) {
+		/* Sources that take turns could push each other out for ever. So the line remembers
+		 * one of them, at random, and that one is heavy as soon as it returns.
+		 */
+		__u32 chosen =
+			(__s64)((++tally->forgotten * settings.multiplier[0] >> 62) - 1) >> 63;
+
+		barrier_var(chosen);
+		line->ghost ^= (line->ghost ^ old_tag) & chosen;
 	}
 	place->tag |= !(word & WORD_PARITY);
 	return __sync_val_compare_and_swap(&line->tag[place->way], old_tag, place->tag) == old_tag;
@@ -194,7 +218,7 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 							   current_word(request, word, now);
 	} else if (careful) {
 		word = absent_word(request, &key, line, now);
-	} else if (unlikely(line->spilled_until > now)) {
+	} else if (unlikely(has_spilled(line, now) || is_ghost(&place))) {
 		return TRY_AGAIN;
 	}
 
@@ -214,6 +238,10 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 		return effect.answer;
 	} else {
 		heavy = turns_heavy(meter, word, now, debt, effect.debt);
+		if (careful && !found && is_ghost(&place)) {
+			line->ghost = 0;
+			heavy = true;
+		}
 		if (found)
 			used = usage_sample(request, now + debt, cost);
 		if (!careful && (heavy || used))
@@ -223,7 +251,7 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 	if (!found) {
 		__u64 rank = lowest_rank(line);
 
-		if (!effect.changes && rank > word)
+		if (!effect.changes && rank > rank_of(word, 0))
 			return effect.answer;
 		if (!claim(request, &place, rank, &stored, tally))
 			return TRY_AGAIN;

@@ -204,7 +204,8 @@ type WeirFrontLine struct {
 	Word         [4]uint64
 	Tag          [4]uint32
 	Carry        [4]uint16
-	SpilledUntil uint64
+	SpilledUntil uint32
+	Ghost        uint32
 }
 
 type WeirHistory struct {

@@ -107,7 +107,7 @@ func (l *Limiter) AutoBans() ([]Ban, error) {
 func (l *Limiter) eachAutoBan(visit func(xdp.WeirBucketKey, Ban)) error {
 	rules := map[uint32]*policy.Rule{}
 	for _, rule := range compile.Rules(l.manifest.Policy) {
-		if rule.Ban != nil {
+		if rule.Ban != nil && !rule.Observe && !l.manifest.Observe {
 			rules[l.manifest.Layout.Rule(rule.Name).ID] = rule
 		}
 	}

@@ -185,7 +185,7 @@ func possibleReasons(index int, rule *policy.Rule) []xdp.WeirReason {
 	if index >= xdp.FirstRule && rule.Limited() {
 		possible = append(possible, xdp.WeirReasonREASON_REPLY)
 	}
-	if rule.Ban != nil {
+	if rule.Ban != nil && !rule.Observe {
 		possible = append(possible, xdp.WeirReasonREASON_AUTO_BANNED)
 	}
 	for _, level := range compile.Levels(rule) {

@@ -114,7 +114,7 @@ func mergeFront(lines []xdp.WeirFrontLine) xdp.WeirFrontLine {
 		merged.SpilledUntil = max(merged.SpilledUntil, line.SpilledUntil)
 		for _, word := range line.Word {
 			if word&uint64(xdp.WeirConstantsWORD_HEAVY) != 0 {
-				merged.SpilledUntil = max(merged.SpilledUntil, word+1<<xdp.WeirConstantsGRACE_SHIFT)
+				merged.SpilledUntil = max(merged.SpilledUntil, uint32((word+1<<xdp.WeirConstantsGRACE_SHIFT)>>xdp.WeirConstantsMOMENT_SHIFT))
 			}
 		}
 	}

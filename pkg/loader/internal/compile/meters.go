@@ -104,7 +104,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, host Host, 
 		t.useIf(meter.Fraction != 0, xdp.WeirFeatureUSES_FRACTIONS)
 		t.useIf(meter.PerByte != 0, xdp.WeirFeatureUSES_BYTES)
 	}
-	if rule.Ban != nil {
+	if rule.Ban != nil && out.Observed == 0 {
 		// A slow rule refuses seldom even when its source never lets up.
 		token := out.Meter[xdp.WeirMeterKindMETER_SOURCE_PACKETS].Cost
 		out.BanAfter, out.BanFor = xdp.Word(rule.Ban.After), xdp.Word(rule.Ban.For)
@@ -115,7 +115,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, host Host, 
 	own := index >= xdp.FirstRule
 	t.useIf(own && rule.Total != nil, xdp.WeirFeatureUSES_TOTAL)
 	t.useIf(rule.PerSubnet != nil, xdp.WeirFeatureUSES_SUBNET)
-	t.useIf(rule.Ban != nil, xdp.WeirFeatureUSES_AUTO_BAN)
+	t.useIf(out.BanFor != 0, xdp.WeirFeatureUSES_AUTO_BAN)
 	t.useIf(rule.Fleet, xdp.WeirFeatureUSES_FLEET)
 }
 
