@@ -16,8 +16,10 @@ export NFPM := $(WEIR_CACHE)/nfpm-$(NFPM_VERSION)/nfpm
 KERNELS ?= 6.1-amd64 6.12-amd64 6.1-arm64
 KERNEL_PACKAGES ?= ./test/devices/... ./pkg/loader/... ./internal/testbed/...
 LINT_PACKAGES ?= ./...
+AS_ROOT := -exec "'$(CURDIR)/scripts/as-root.sh'"
 
-.PHONY: build install uninstall dist demo test test-kernels test-install test-systemd bench generate lint check-generated clean
+.PHONY: build install uninstall dist demo test test-kernels test-install test-systemd soak
+.PHONY: bench bench-packets bench-peers bench-commands generate lint check-generated clean
 .NOTPARALLEL:
 
 build:
@@ -51,9 +53,24 @@ test-systemd: $(NFPM)
 	@scripts/install.sh kernels
 	test/install/systemd.sh
 
-bench:
-	@scripts/install.sh bench
-	go run -exec "'$(CURDIR)/scripts/as-root.sh'" ./test/bench $(BENCHFLAGS)
+soak:
+	@scripts/install.sh test
+	go test $(AS_ROOT) -v -count=1 -timeout 20m ./test/soak -soak 10m
+
+bench: bench-packets bench-peers bench-commands
+
+bench-packets:
+	go run $(AS_ROOT) ./test/bench -chart docs/speed.svg $(BENCHFLAGS)
+
+bench-peers:
+	@scripts/install.sh test
+	go run $(AS_ROOT) ./test/bench/peers
+
+bench-commands:
+	@scripts/install.sh test
+	go test $(AS_ROOT) -run '^$$' -bench . -benchtime 5x -timeout 30m ./test/bench/commands
+	go test $(AS_ROOT) -run '^$$' -bench . -benchtime 9x ./test/wire
+	go test $(AS_ROOT) -run '^$$' -bench . -benchtime 1x -p 1 ./pkg/loader ./test/observe ./test/fleet ./internal/fleet
 
 generate:
 	@scripts/install.sh generate

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that the given jobs lack: test, bench, generate, lint, kernels, packages.
+# Installs the Debian packages that the given jobs lack: test, generate, lint, kernels, packages.
 set -euo pipefail
 
 # Job, a program or file that shows the package is there, package.
@@ -18,8 +18,7 @@ test      promtool                        prometheus
 test      sshd                            openssh-server
 test      ssh                             openssh-client
 test      sudo                            sudo
-bench     nft                             nftables
-bench     iptables                        iptables
+test      curl                            curl
 generate  clang-19                        clang-19
 generate  llvm-strip-19                   llvm-19
 generate  /usr/include/bpf/bpf_helpers.h  libbpf-dev

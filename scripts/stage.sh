@@ -24,8 +24,8 @@ put lib/udev/rules.d packaging/udev/*
 put share/weir packaging/interfaces packaging/prometheus/weir.rules.yaml
 install -m 644 packaging/fail2ban/weir.conf "$stage/share/weir/fail2ban-action.conf"
 install -m 644 packaging/grafana/weir.json "$stage/share/weir/grafana-dashboard.json"
-put share/doc/weir docs/*.md
-put share/doc/weir/examples examples/*
+put share/doc/weir docs/*
+put share/doc/weir/examples examples/*.*
 install -m 644 LICENSE "$stage/share/doc/weir/copyright"
 go run -trimpath ./scripts/manual "$stage/share" "$version"
 gzip -9n "$stage"/share/man/man1/*

@@ -50,10 +50,10 @@ func offersConntrack(kernelTypes *btf.Cache) bool {
 // timeNamespaceOffset is how far this process's monotonic clock is ahead of the one that BPF reads.
 // A kernel without time namespaces has no such file, and no offset.
 var timeNamespaceOffset = sync.OnceValue(func() time.Duration {
-	var seconds, nanoseconds time.Duration
+	var seconds, nanoseconds int64
 	offsets, _ := os.ReadFile("/proc/self/timens_offsets")
 	_, _ = fmt.Sscanf(string(offsets), "monotonic %d %d", &seconds, &nanoseconds)
-	return seconds*time.Second + nanoseconds
+	return time.Duration(seconds)*time.Second + time.Duration(nanoseconds)
 })
 
 // kernelNow returns the time since boot on the clock that the data path reads.

@@ -35,7 +35,7 @@ func inPPPoE(spec frame.Spec) []byte {
 func inMPLS(spec frame.Spec, labels int) []byte {
 	stack := make([]byte, 4*labels)
 	stack[len(stack)-2] = 1
-	return ethernet(0x8847, append(stack, ipOf(spec)...)...)
+	return ethernet(0x8847, slices.Concat(stack, ipOf(spec))...)
 }
 
 func TestThereIsNoWayRoundASourcesBucket(t *testing.T) {
@@ -97,7 +97,9 @@ func essentials() map[string][]loader.Packet {
 	udp := func(source netip.Addr, from, to uint16) loader.Packet {
 		return packetOf(frame.Spec{Src: source, SrcPort: from, DstPort: to, HopLimit: 255})
 	}
-	link := func(etherType uint16) loader.Packet { return loader.Packet{Data: ethernet(etherType, make([]byte, 46)...)} }
+	link := func(etherType uint16) loader.Packet {
+		return loader.Packet{Data: ethernet(etherType, make([]byte, 46)...)}
+	}
 	spanningTree := link(38)
 	copy(spanningTree.Data, net.HardwareAddr{1, 0x80, 0xc2, 0, 0, 0})
 	return map[string][]loader.Packet{

@@ -144,7 +144,9 @@ type flow struct {
 
 func (f *flow) share() float64 { return float64(f.passed) / float64(f.sent) }
 
-func one(source netip.Addr, rate float64) *flow { return &flow{sources: testbed.One(source), rate: rate} }
+func one(source netip.Addr, rate float64) *flow {
+	return &flow{sources: testbed.One(source), rate: rate}
+}
 
 func forged(rate float64) *flow { return &flow{sources: testbed.Scatter(testbed.Forged4), rate: rate} }
 

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"os"
 	"regexp"
 	"slices"
 )
@@ -13,6 +14,7 @@ func main() {
 	only := flag.String("only", "", "time only the rows whose group or name matches this regular expression")
 	runs := flag.Int("runs", 5, "runs to take the median of")
 	packets := flag.Int("packets", 3_000_000, "packets in a run")
+	picture := flag.String("chart", "", "draw the first table into this SVG file, unless -only leaves rows out")
 	flag.Parse()
 	log.SetFlags(0)
 	filter, err := regexp.Compile(*only)
@@ -20,6 +22,7 @@ func main() {
 		log.Fatal(err)
 	}
 
+	var charted []cost
 	for _, group := range []string{core, builtin, features} {
 		rows := slices.DeleteFunc(workloads(), func(w workload) bool {
 			return w.group != group || !filter.MatchString(w.group+": "+w.name)
@@ -33,6 +36,14 @@ func main() {
 				log.Fatalf("%s: %v", w.name, err)
 			}
 			fmt.Println(result.row())
+			if group == core {
+				charted = append(charted, result)
+			}
+		}
+	}
+	if *picture != "" && *only == "" {
+		if err := os.WriteFile(*picture, chart(charted), 0o644); err != nil {
+			log.Fatal(err)
 		}
 	}
 }

@@ -96,7 +96,8 @@ func TestTunHasNoEthernetHeader(t *testing.T) {
 			Flags: netlink.TUNTAP_NO_PI, NonPersist: true, Queues: 1,
 		}
 		rig.Must(t, host.Do(func() error { return netlink.LinkAdd(tun) }))
-		defer tun.Fds[0].Close()
+		queue := tun.Fds[0]
+		defer queue.Close()
 		raise(t, host, tun.Name, inner4, inner6)
 		send := func(from netip.Addr) int {
 			built := frame.Spec{Src: from, Dst: innerAddress(from)}.Build()

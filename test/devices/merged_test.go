@@ -108,7 +108,7 @@ func ipDeliveries(t *testing.T, namespace *testbed.Namespace) uint64 {
 		}
 		return err
 	}))
-	return uint64(*snmp.Ip.InDelivers)
+	return uint64(*snmp.InDelivers)
 }
 
 // A bridge has no native XDP, and gets what its ports have merged.

@@ -85,8 +85,8 @@ func download(t *testing.T, into *testbed.Namespace, pair *testbed.Pair, f famil
 	return inbound{far, near}
 }
 
-func upload(t *testing.T, pair *testbed.Pair, f family, port uint16) inbound {
-	far, near := connect(t, pair.Client.Namespace, pair.Host, f, port)
+func upload(t *testing.T, pair *testbed.Pair, f family) inbound {
+	far, near := connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
 	return inbound{far, near}
 }
 
@@ -123,7 +123,7 @@ func TestOnlyRepliesPassAnEmptyBucket(t *testing.T) {
 		served, err := rig.Dial(pair.Client.Namespace, client, netip.AddrPortFrom(pair.Host.Address(client), ephemeralPort))
 		rig.Must(t, err)
 		defer served.Close()
-		toService := upload(t, pair, f, servicePort)
+		toService := upload(t, pair, f)
 		listenUDP(t, pair.Host, f, ephemeralPort)
 
 		limiter := rig.Protect(t, pair, mode, rig.OneRule(onePacket))
@@ -166,7 +166,7 @@ func TestOnlyRepliesPassAnEmptyBucket(t *testing.T) {
 func TestAnOpenConnectionThatFloodsGetsItsBudget(t *testing.T) {
 	bothFamilies(t, func(t *testing.T, f family) {
 		pair := kerneltest.Pair(t)
-		client, open := pair.Client.Address(f.flooder), upload(t, pair, f, servicePort)
+		client, open := pair.Client.Address(f.flooder), upload(t, pair, f)
 		limiter := rig.Protect(t, pair, loader.Native, rig.OneRule(roomForOpen))
 		exhaust(t, pair)
 		passed := netfilterCount(t, pair.Host.Namespace, testbed.Only(client))
@@ -278,7 +278,7 @@ func TestDenyAndBansBeatSecondChances(t *testing.T) {
 				flows := map[string]inbound{
 					"the host's query": query(t, pair.Host.Namespace, resolver), "the container's query": query(t, inside, resolver),
 					"the host's download": download(t, pair.Host.Namespace, pair, f), "the container's download": download(t, inside, pair, f),
-					"an open connection": upload(t, pair, f, servicePort), "a published port": publishedUpload(t, pair, inside, f),
+					"an open connection": upload(t, pair, f), "a published port": publishedUpload(t, pair, inside, f),
 				}
 				limiter := rig.Protect(t, pair, loader.Native, rig.OneRule(roomForOpen))
 				exhaust(t, pair)

@@ -66,6 +66,7 @@ func TestADownloadLosesNothingWhileFloodsAreHeld(t *testing.T) {
 
 // iperf3Download returns the speed at which the host downloads from the client, in bits a second.
 func iperf3Download(b *testing.B, pair *testbed.Pair) float64 {
+	b.Helper()
 	server := pair.Client.Command(b.Context(), kerneltest.Program(b, "iperf3"), "--server", "--one-off")
 	rig.Must(b, server.Start())
 	eventually(b, "iperf3 to listen", func() bool { return strings.Contains(rig.Run(b, pair.Client.Namespace, "ss", "-Hltn"), ":5201") })
@@ -225,7 +226,7 @@ func TestBulkTCPDoesNotStarveStrangersUnderATotal(t *testing.T) {
 			limiter := rig.Protect(t, pair, loader.Native, text)
 			flow := download(t, pair.Host.Namespace, pair, f)
 			if name == "upload" {
-				flow = upload(t, pair, f, servicePort)
+				flow = upload(t, pair, f)
 			}
 			stop := start(t, pair, testbed.Stream{Sources: testbed.Scatter(f.newcomers), Rate: 15_000})
 			transfer(t, name, flow.far.(net.Conn), flow.near)

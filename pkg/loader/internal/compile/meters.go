@@ -92,7 +92,7 @@ func (t *Tables) addRule(index int, rule *policy.Rule, observe bool, host Host, 
 		history := &t.Histories[index*xdp.Meters+kind]
 		if then := before.Meters[kind]; then.ID != 0 {
 			*history = running.Histories[before.Index*xdp.Meters+kind]
-			now.succeed(then, history)
+			now.succeed(then, spec.shared, history)
 		} else {
 			now.ID = t.Layout.newID()
 		}
@@ -235,7 +235,7 @@ func product(factors ...uint64) *big.Int {
 
 // succeed makes m the same meter as before. If its limit differs, it starts a new generation, and
 // records how to convert a debt: the same tokens, up to the smaller burst, at the new rate.
-func (m *MeterLayout) succeed(before MeterLayout, history *xdp.WeirHistory) {
+func (m *MeterLayout) succeed(before MeterLayout, shared bool, history *xdp.WeirHistory) {
 	m.ID, m.Generation = before.ID, before.Generation
 	if m.Token == before.Token && m.Window == before.Window {
 		return
@@ -243,6 +243,10 @@ func (m *MeterLayout) succeed(before MeterLayout, history *xdp.WeirHistory) {
 	m.Generation = (m.Generation + 1) % uint8(xdp.WeirConstantsGENERATIONS)
 
 	ratio := m.Token / before.Token
+	if shared {
+		// A flood's debt must not reach into the regulars' reserve when the burst shrinks.
+		ratio = min(ratio, float64(m.Window)/float64(before.Window))
+	}
 	change := xdp.WeirChange{Cap: max(1, uint64(min(float64(before.Window), float64(m.Window)/ratio)))}
 	// Scale both factors so that the largest product just fits.
 	down := max(0, bits.Len64(change.Cap)-31)
