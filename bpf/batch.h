@@ -25,7 +25,7 @@ static long simulate_record(__u32 index, struct xdp_md **context)
 	    bpf_xdp_store_bytes(ctx, 0, record->data, kept))
 		return 0;
 
-	record->outcome = judge_record(ctx, index);
+	record->outcome = judge_record(ctx, index, judge_record_begin(ctx, index));
 	return 0;
 }
 

@@ -150,23 +150,28 @@ INLINE __u32 reply_port_mark(__u16 port, __u64 now)
 	return port << 16 | (__u16)(now >> REPLY_PORT_SHIFT);
 }
 
-/* An answer holds for one tick of the coarse clock, so a flood or a download of one flow pays for
- * one lookup a tick.
+/* An entry of the cache is a flow's hash plus a time, above the answer. "None" holds for one tick,
+ * since a connection can open at any time. Any other holds for a moment, whose end varies by flow.
  */
-INLINE __u64 *cached_connection(const struct packet *packet, __u64 *stamp)
+INLINE __u64 stamp_of(__u64 hash, __u64 now, bool connected)
 {
-	__u64 hash = hash_of_flow(packet, (__u64)packet->protocol << 32 |
-						  (__u64)packet->source_port << 16 | packet->port);
+	__u64 time = connected ? (__u64)moment(now + (__u32)hash) << 2 : now;
 
-	*stamp = (hash + packet->now) & ~(__u64)CONNECTION_MASK;
-	return entry(&flows, hash >> 56);
+	return (hash + time) & ~(__u64)CONNECTION_MASK;
+}
+
+INLINE __u64 *cached_connection(const struct packet *packet, __u64 *hash)
+{
+	*hash = hash_of_flow(packet, (__u64)packet->protocol << 32 |
+					     (__u64)packet->source_port << 16 | packet->port);
+	return entry(&flows, *hash >> 48);
 }
 
 INLINE __u32 look_up_connection(void *ctx, enum site site, const struct packet *packet)
 {
 	if (!packet)
 		return CONNECTION_NONE;
-	__u64 stamp, *cached = cached_connection(packet, &stamp);
+	__u64 hash, *cached = cached_connection(packet, &hash);
 
 	if (!cached)
 		return CONNECTION_NONE;
@@ -178,7 +183,7 @@ INLINE __u32 look_up_connection(void *ctx, enum site site, const struct packet *
 		return CONNECTION_NONE;
 	if (found == CONNECTION_REPLY && packet->protocol == IPPROTO_UDP && !is_ephemeral(port))
 		*reply_port_slot(port) = reply_port_mark(port, packet->now);
-	*cached = stamp | found;
+	WRITE_ONCE(*cached, stamp_of(hash, packet->now, found) | found);
 	return found;
 }
 
@@ -199,18 +204,14 @@ INLINE bool may_be_udp_reply(const struct packet *packet, struct tally *tally, b
 {
 	__u16 port = bpf_ntohs(packet->port);
 
-	if (port < FIRST_UNPRIVILEGED_PORT)
+	if (port < FIRST_UNPRIVILEGED_PORT || likely(tally->asked == packet->now + port))
 		return false;
 	if (port >= settings.ephemeral_first)
 		return true;
-	if (!uses(packet, USES_CONNTRACK))
-		return false;
-	if (unlikely(tally->asked != packet->now + port)) {
-		if (careful)
-			tally->asked = packet->now + port;
-		return true;
-	}
-	return unlikely(reply_port_mark(port, packet->now) - *reply_port_slot(port) <= 1);
+	if (may_call(packet, careful) &&
+	    reply_port_mark(port, packet->now) - *reply_port_slot(port) > 1)
+		tally->asked = packet->now + port;
+	return uses(packet, USES_CONNTRACK);
 }
 
 /* Returns an enum connection or NEEDS_CARE. */
@@ -225,12 +226,28 @@ INLINE __u32 connection_of(const struct context *context, const struct packet *p
 					      packet->protocol != IPPROTO_TCP)
 		return CONNECTION_NONE;
 
-	__u64 stamp, *cached = cached_connection(packet, &stamp);
+	__u64 hash, *cached = cached_connection(packet, &hash),
+		    known = cached ? READ_ONCE(*cached) : 0;
 
-	if (cached && (*cached ^ stamp) <= CONNECTION_MASK)
-		return *cached & CONNECTION_MASK;
-	if (!careful)
+	if (known == stamp_of(hash, packet->now, false))
+		return CONNECTION_NONE;
+	if ((known ^ stamp_of(hash, packet->now, true)) <= CONNECTION_MASK)
+		return known & CONNECTION_MASK;
+	if (!may_call(packet, careful))
 		return NEEDS_CARE;
-	return context->site == SITE_TC ? connection_tc(context->ctx, packet) :
-					  connection_xdp(context->ctx, packet);
+	/* A call needs the packet in memory, and the quick copy keeps its own in registers. */
+	struct packet flow = {packet->source,
+			      packet->destination,
+			      packet->now,
+			      .source_port = packet->source_port,
+			      .port = packet->port,
+			      .family = packet->family,
+			      .protocol = packet->protocol};
+	const struct packet *argument = careful ? packet : &flow;
+	__u32 found = context->site == SITE_TC ? connection_tc(context->ctx, argument) :
+						 connection_xdp(context->ctx, argument);
+
+	if (found == CONNECTION_REPLY)
+		tally->asked = 0;
+	return found & CONNECTION_MASK;
 }

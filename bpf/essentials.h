@@ -115,14 +115,20 @@ GLOBAL __u32 essential_rule(const struct packet *packet)
 	 PORT_BIT(PORT_DHCP6_SERVER) | PORT_BIT(PORT_BFD) | PORT_BIT(PORT_BFD_ECHO) |            \
 	 PORT_BIT(PORT_BFD_MULTIHOP) | PORT_BIT(PORT_BFD_LAG))
 
+INLINE bool is_essential_port(__u16 port)
+{
+	return unlikely(ESSENTIAL_PORT_BITS >> (port & 63) & 1) && port <= PORT_BFD_LAG &&
+	       (port - PORT_DHCP_SERVER < 2U || port - PORT_DHCP6_CLIENT < 2U ||
+		port - PORT_BFD < 2U || port == PORT_BFD_MULTIHOP || port == PORT_BFD_LAG);
+}
+
 /* Rules out nearly all TCP and UDP, and pings, without a call. */
 INLINE bool may_be_essential(const struct packet *packet)
 {
 	__u16 port = bpf_ntohs(packet->port);
 
 	if (packet->protocol == IPPROTO_UDP)
-		return unlikely(ESSENTIAL_PORT_BITS >> (port & 63) & 1) && port <= PORT_BFD_LAG &&
-		       essential_udp(packet);
+		return is_essential_port(port);
 	if (packet->protocol == IPPROTO_ICMP)
 		return port == ICMP_TOO_BIG;
 	if (packet->protocol == IPPROTO_ICMPV6)

@@ -15,7 +15,7 @@ enum {
 };
 
 /* Returns a pressure or NEEDS_CARE. */
-INLINE __u32 pressure_of(const struct judge *judge, __u32 kind, bool careful)
+INLINE __u32 pressure_of(struct judge *judge, __u32 kind, bool careful)
 {
 	meter_t *meter = meter_at(judge->rule, kind);
 	__u32 standing = STANDING_CALM;
@@ -40,7 +40,7 @@ INLINE bool totals_are_full(const struct judge *judge)
 	return time_of(judge->state->total[0]) <= now && time_of(judge->state->total[1]) <= now;
 }
 
-INLINE __u32 shared_pressure(const struct judge *judge, bool careful)
+INLINE __u32 shared_pressure(struct judge *judge, bool careful)
 {
 	rule_t *rule = judge->rule;
 	__u32 pressure = PRESSURE_CALM;
@@ -159,17 +159,25 @@ INLINE __u32 limit(const struct context *context, struct judge *judge, bool care
 		 * download cannot use up what others need. It holds the bucket at the edge of calm:
 		 * no flood.
 		 */
-		connection = connection_for(context, judge, careful);
-		if (!careful && (pressure == NEEDS_CARE || connection))
+		if (!careful && pressure == NEEDS_CARE)
 			return NEEDS_CARE;
-		if (careful && (spared = second_chance(judge, connection, true))) {
+		connection = connection_for(context, judge, careful);
+		if (connection && !may_call(judge->packet, careful))
+			return NEEDS_CARE;
+		if (connection && (spared = second_chance(judge, connection, careful))) {
 			if (needed == STANDING_STRANGER && is_total(pressed))
 				note_calm(&judge->state->flood, moment(judge->packet->now));
 			return spared;
 		}
 
-		standing = connection == CONNECTION_OPEN ? STANDING_REGULAR :
-							   standing_of(judge, true, careful);
+		/* The careful copy asks who this is, if the quick one then loses a race for the
+		 * tokens. */
+		if (connection == CONNECTION_OPEN)
+			standing = STANDING_REGULAR;
+		else if (!careful && needed == STANDING_STRANGER && !is_unusual(judge))
+			standing = STANDING_STRANGER;
+		else
+			standing = standing_of(judge, true, careful);
 		if (standing == STANDING_RETURNING && needed > STANDING_CROWDED)
 			standing = careful ? STANDING_SHARE : NEEDS_CARE;
 		if (!careful && standing == NEEDS_CARE)
@@ -201,7 +209,7 @@ INLINE __u32 limit(const struct context *context, struct judge *judge, bool care
 	}
 	if (refuser != PAID)
 		return refuse(judge, refuser, careful);
-	if (judge->state && is_news(judge))
+	if (judge->state && !judge->seen_lately && is_news(judge))
 		judge->to_learn = pressure > PRESSURE_CALM ? LESSON : CALM_LESSON;
 	return REASON_WITHIN_LIMIT;
 }

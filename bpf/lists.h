@@ -67,7 +67,8 @@ GLOBAL __u32 search_span(__u32 slot, __u64 high, __u64 low, __u32 ipv6)
 INLINE __u32 class_in(list_t *list, const struct address *address, bool ipv6)
 {
 	__u64 high = bpf_be64_to_cpu(address->word[0]);
-	__u64 hash = (high >> list->filter_prefix_shift) * list->filter_multiplier;
+	__u64 hash =
+		((high >> list->filter_prefix_shift) ^ list->filter_seed) * list->filter_multiplier;
 	__u64 *word = entry(&list_filter, list->filter_base + (hash >> list->filter_shift));
 	__u64 bits = 1ULL << (hash >> 26 & 63) | 1ULL << (hash >> 32 & 63);
 

@@ -41,7 +41,7 @@ const volatile struct hook hook SEC(".rodata.hook");
 const volatile struct rule rules[RULE_TABLE] SEC(".rodata.rules");
 TABLE(histories, struct history, 1);
 TABLE(rule_sets, struct rule_set, 1);
-TABLE(value_sets, struct value_sets, 1);
+
 TABLE(list_filter, __u64, 1);
 TABLE(list_index, struct span, 1);
 TABLE(boundaries4, struct boundary4, 1);
@@ -59,7 +59,7 @@ MAP(bans, HASH, struct ban_key, struct ban, 1 << 20, BPF_F_NO_PREALLOC);
 MAP(ban_reasons, HASH, __u64, struct ban_reason, 1 << 18, BPF_F_NO_PREALLOC); /* for Go alone */
 TABLE(ban_filter, __u64, 1 << (BAN_FILTER_BITS - 6));
 TABLE(fragments, __u64, 1 << 14);
-MAP(flows, PERCPU_ARRAY, __u32, __u64, 256, 0);
+TABLE(flows, __u64, 1 << 16);
 MAP(tallies, PERCPU_ARRAY, __u32, struct tally, RULE_SLOTS, 0);
 MAP(usage, HASH, struct bucket_key, __u64, 1, 0);
 MAP(talkers, LRU_HASH, struct talker_key, struct talker, 1 << 14, 0);
@@ -72,8 +72,8 @@ struct {
 	__uint(max_entries, 1 << 22);
 } captures SEC(".maps");
 
-typedef const volatile struct rule rule_t;
-typedef const volatile struct meter meter_t;
+typedef const struct rule rule_t;
+typedef const struct meter meter_t;
 
 INLINE void *entry(void *array, __u32 index)
 {
@@ -94,7 +94,14 @@ INLINE bool below(__u64 *index, __u64 count)
 
 INLINE rule_t *rule_at(__u64 index)
 {
-	return below(&index, RULE_TABLE) ? &rules[index] : NULL;
+	if (!below(&index, RULE_TABLE))
+		return NULL;
+	rule_t *rule = (rule_t *)&rules[index];
+
+	/* Or the compiler would take the rule for the zeros that it starts as. */
+	asm("" : "+r"(rule));
+	__builtin_assume(rule);
+	return rule;
 }
 
 INLINE meter_t *meter_at(rule_t *rule, __u64 kind)

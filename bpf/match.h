@@ -22,28 +22,25 @@ INLINE void intersect(const struct packet *packet, struct rule_set *candidates, 
 		candidates->word[i] &= set->word[i];
 }
 
-INLINE const volatile struct value_sets *sets_of_port(const struct packet *packet, __be16 port)
+INLINE __u32 port_value(const struct packet *packet, __be16 port)
 {
 	if (likely(packet->flags & PACKET_PORTS))
-		return entry(&value_sets, bpf_ntohs(port)) ?: (void *)&settings.no_ports;
-	return packet->flags & PACKET_PORTS_UNKNOWN ? &settings.unknown_ports : &settings.no_ports;
+		return bpf_ntohs(port);
+	return packet->flags & PACKET_PORTS_UNKNOWN ? UNKNOWN_VALUE : NO_VALUE;
 }
 
-INLINE __u32 protocol_set(const struct packet *packet)
+INLINE __u32 protocol_value(const struct packet *packet)
 {
-	__u64 index = packet->protocol | (packet->flags & (PACKET_SYN | PACKET_FRAGMENT)) << 8;
-
 	if (unlikely(packet->family == FAMILY_MAC))
-		return settings.no_protocol_set;
+		return NO_PROTOCOL;
 	if (unlikely(packet->flags & PACKET_PROTOCOL_UNKNOWN))
-		return settings.unknown_protocol_set;
-	barrier_var(index);
-	return settings.protocol_set[index & 1023];
+		return UNKNOWN_PROTOCOL;
+	return packet->protocol | (packet->flags & (PACKET_SYN | PACKET_FRAGMENT)) << 8;
 }
 
 INLINE __u32 lowest_rule(__u64 word, int position)
 {
-	return FIRST_RULE + 64 * position + settings.lowest_bit[(word & -word) * DE_BRUIJN >> 58];
+	return FIRST_RULE + settings.lowest_bit[position][(word & -word) * DE_BRUIJN >> 58];
 }
 
 INLINE __u32 match(const struct packet *packet, __u32 class)
@@ -51,27 +48,23 @@ INLINE __u32 match(const struct packet *packet, __u32 class)
 	struct rule_set candidates = {{-1, -1, -1, -1}};
 
 	if (!uses(packet, USES_MATCH))
-		return settings.only_rule;
+		return FIRST_RULE;
 
-	intersect(packet, &candidates, protocol_set(packet));
+	intersect(packet, &candidates, PROTOCOL_SETS + protocol_value(packet));
 	if (uses(packet, USES_PORT))
-		intersect(packet, &candidates, sets_of_port(packet, packet->port)->port);
+		intersect(packet, &candidates, PORT_SETS + port_value(packet, packet->port));
 	if (uses(packet, USES_SOURCE_PORT))
 		intersect(packet, &candidates,
-			  sets_of_port(packet, packet->source_port)->source_port);
-	if (uses(packet, USES_LENGTH)) {
-		struct value_sets *sets = entry(&value_sets, packet->ip_length);
-
-		if (sets)
-			intersect(packet, &candidates, sets->length);
-	}
+			  SOURCE_PORT_SETS + port_value(packet, packet->source_port));
+	if (uses(packet, USES_LENGTH))
+		intersect(packet, &candidates, LENGTH_SETS + packet->ip_length);
 	if (uses(packet, USES_FROM))
 		intersect(packet, &candidates, class);
 	if (uses(packet, USES_TO))
 		intersect(packet, &candidates,
 			  class_of(settings.destination_list, packet, &packet->destination));
 
-	if (candidates.word[0])
+	if (likely(candidates.word[0]))
 		return lowest_rule(candidates.word[0], 0);
 	for (int i = 1; i < RULE_SET_WORDS && uses(packet, USES_MANY_RULES); i++)
 		if (candidates.word[i])

@@ -23,6 +23,7 @@ struct judge {
 	struct rule_state *state; /* only if the rule has a shared bucket */
 	__u32 index;
 	__u32 extra; /* packets of credit to take along with this one */
+	bool seen_lately;
 	/* What the quick copy leaves to the careful one. */
 	__u32 to_refund; /* meters, charged before another needed care */
 	__u32 to_learn;	 /* an enum lesson */
@@ -43,8 +44,7 @@ INLINE bool is_total(__u32 kind)
 	return kind / 2 == METER_TOTAL_PACKETS / 2;
 }
 
-INLINE __u64 attempt(const struct judge *judge, __u32 kind, __u32 operation, __u64 depth,
-		     bool careful)
+INLINE __u64 attempt(struct judge *judge, __u32 kind, __u32 operation, __u64 depth, bool careful)
 {
 	struct request request = {
 		.packet = judge->packet,
@@ -60,7 +60,7 @@ INLINE __u64 attempt(const struct judge *judge, __u32 kind, __u32 operation, __u
 	if (!request.meter)
 		return TRY_AGAIN;
 	if (!is_total(kind))
-		return attempt_keyed(&request, judge->tally, careful);
+		return attempt_keyed(&request, judge->tally, &judge->seen_lately, careful);
 	return judge->state ? attempt_total(&request, judge->state, careful) : TRY_AGAIN;
 }
 
@@ -91,8 +91,7 @@ INLINE __u64 operate_carefully(struct packet *packet, __u32 index, __u32 kind, _
 	return 0;
 }
 
-INLINE __u64 operate(const struct judge *judge, __u32 kind, __u32 operation, __u64 depth,
-		     bool careful)
+INLINE __u64 operate(struct judge *judge, __u32 kind, __u32 operation, __u64 depth, bool careful)
 {
 	if (careful)
 		return operate_carefully(judge->packet, judge->index, kind, operation, depth);
@@ -111,11 +110,13 @@ INLINE __u32 draw(struct judge *judge, __u32 kind, __u32 operation, __u32 standi
 	__u64 depth = depth_of(meter, standing),
 	      owed = operate(judge, kind, operation, depth, careful);
 
+	if (!careful && unlikely(owed == TRY_AGAIN))
+		return NEEDS_CARE;
 	if (owed <= depth)
 		return PAID;
 	if (unlikely(standing == STANDING_CALM && owed <= depth_of(meter, STANDING_SHARE)))
 		return IN_RESERVE;
-	return !careful && owed == TRY_AGAIN ? NEEDS_CARE : kind;
+	return kind;
 }
 
 /* Each CPU takes from a large total in batches, so that they do not fight over its cache line. */

@@ -17,7 +17,7 @@ struct packet {
 	struct address destination;
 	__u64 now;	   /* the coarse clock, as a word */
 	__u64 precise_now; /* only if the rule needs it */
-	__u32 bytes;
+	__u64 bytes;
 	__u16 segments; /* more than 1 if the kernel has merged packets */
 	__u16 ip_length;
 	__be16 source_port;
@@ -26,7 +26,8 @@ struct packet {
 	__u8 protocol;
 	__u8 flags;
 	__u8 hop_limit;
-	__u16 left_out; /* features that this copy of the path is compiled without */
+	__u16 left_out;	     /* features that this copy of the path is compiled without */
+	bool short_of_stack; /* this copy leaves all lookups to the careful one */
 };
 
 /* Where the program runs. Always a constant, so the compiler keeps one branch. */
@@ -40,6 +41,7 @@ struct context {
 	void *ctx;
 	enum site site;
 	struct record *record; /* only in a simulation */
+	bool short_of_stack;
 };
 
 /* Most stages are compiled twice. With careful false they avoid calls, keep the packet in registers
@@ -57,6 +59,11 @@ INLINE bool uses(const struct packet *packet, enum feature features)
 	if (__builtin_constant_p(packet->left_out))
 		features &= ~packet->left_out;
 	return features && settings.features & features;
+}
+
+INLINE bool may_call(const struct packet *packet, bool careful)
+{
+	return careful || !packet->short_of_stack;
 }
 
 INLINE bool is_ipv6(const struct packet *packet)

@@ -101,24 +101,48 @@ INLINE bool is_icmp(__u8 protocol)
 	return protocol == IPPROTO_ICMP || protocol == IPPROTO_ICMPV6;
 }
 
-/* Reads whole TCP, UDP and ICMP packets under at most one tag. Returns false for the rest. */
-INLINE bool parse_plain(struct packet *packet, const __u8 *at, const __u8 *end, bool raw_ip)
-{
+/* A frame in place, past an Ethernet header and at most one tag. */
+struct view {
+	const __u8 *at, *end;
+	__u64 bytes;
 	__be16 type;
+	bool raw_ip;
+};
 
-	if (unlikely(at + ETH_HLEN + 4 > end))
-		return false;
-	if (raw_ip) {
-		type = type_of_raw_ip(*at);
-	} else {
-		type = *(const __be16 *)(at + 2 * ETH_ALEN);
-		at += ETH_HLEN;
-		if (unlikely(type == bpf_htons(ETH_P_8021Q))) {
-			type = *(const __be16 *)(at + 2);
-			at += 4;
-		}
+INLINE struct view view_of(const struct context *context)
+{
+	struct __sk_buff *skb = context->ctx;
+	struct xdp_md *xdp = context->ctx;
+	bool tc = context->site == SITE_TC, simulated = context->site == SITE_SIMULATION;
+	struct view view = {.raw_ip = simulated ? context->record->raw_ip : hook.raw_ip};
+
+	view.at = (void *)(long)(tc ? skb->data : xdp->data);
+	view.end = (void *)(long)(tc ? skb->data_end : xdp->data_end);
+	if (simulated)
+		view.bytes = context->record->length;
+	else if (tc)
+		view.bytes = skb->len;
+	else
+		view.bytes = unlikely(hook.frags) ? bpf_xdp_get_buff_len(xdp) : view.end - view.at;
+
+	if (unlikely(view.at + ETH_HLEN + 4 > view.end))
+		return view;
+	if (unlikely(view.raw_ip)) {
+		view.type = type_of_raw_ip(*view.at);
+		return view;
 	}
+	view.type = *(const __be16 *)(view.at + 2 * ETH_ALEN);
+	view.at += ETH_HLEN;
+	if (unlikely(view.type == bpf_htons(ETH_P_8021Q))) {
+		view.type = *(const __be16 *)(view.at + 2);
+		view.at += 4;
+	}
+	return view;
+}
 
+/* Reads whole TCP, UDP and ICMP packets. Returns false for the rest. */
+INLINE bool parse_plain(struct packet *packet, const __u8 *at, const __u8 *end, __be16 type)
+{
 	if (likely(type == bpf_htons(ETH_P_IP))) {
 		const struct iphdr *ip = (const void *)at;
 
@@ -397,32 +421,23 @@ INLINE void unmerge(struct __sk_buff *skb, struct packet *packet, bool raw_ip)
 }
 
 /* Returns false if the packet is not plain and careful is false. */
-INLINE bool parse(const struct context *context, struct packet *packet, bool careful)
+INLINE bool parse(const struct context *context, const struct view *view, struct packet *packet,
+		  bool careful)
 {
 	struct __sk_buff *skb = context->ctx;
-	struct xdp_md *xdp = context->ctx;
-	bool tc = context->site == SITE_TC, simulated = context->site == SITE_SIMULATION;
-	bool raw_ip = simulated ? context->record->raw_ip : hook.raw_ip;
-	const __u8 *data = (void *)(long)(tc ? skb->data : xdp->data);
-	const __u8 *end = (void *)(long)(tc ? skb->data_end : xdp->data_end);
+	bool tc = context->site == SITE_TC;
 
 	packet->segments = 1;
-	if (simulated)
-		packet->bytes = context->record->length;
-	else if (tc)
-		packet->bytes = skb->len;
-	else
-		packet->bytes = unlikely(hook.frags) ? bpf_xdp_get_buff_len(xdp) : end - data;
-
-	if (unlikely(!parse_plain(packet, data, end, raw_ip))) {
+	packet->bytes = view->bytes;
+	if (unlikely(!parse_plain(packet, view->at, view->end, view->type))) {
 		if (!careful)
 			return false;
 		if (tc)
-			walk_tc(skb, packet, raw_ip);
+			walk_tc(skb, packet, view->raw_ip);
 		else
-			walk_xdp(xdp, packet, raw_ip);
+			walk_xdp(context->ctx, packet, view->raw_ip);
 	}
 	if (tc && skb->gso_size)
-		unmerge(skb, packet, raw_ip);
-	return true;
+		unmerge(skb, packet, view->raw_ip);
+	return careful || packet->family != FAMILY_LINK_LOCAL;
 }

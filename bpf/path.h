@@ -37,37 +37,6 @@ INLINE void read_precise_clock(const struct context *context, const struct judge
 		judge->packet->precise_now = precise_clock();
 }
 
-/* A rule, and the reason if that is settled without its buckets. */
-struct choice {
-	__u32 rule;
-	__u32 reason;
-};
-
-INLINE struct choice choose(struct packet *packet, bool careful)
-{
-	__u32 class = source_class(packet), found;
-
-	if (class & CLASS_ALLOWED)
-		return (struct choice){RULE_ALLOW, REASON_ALLOWED};
-	if (unlikely(may_be_essential(packet))) {
-		if (!careful)
-			return (struct choice){.reason = NEEDS_CARE};
-		if ((found = essential_rule(packet)))
-			return (struct choice){found};
-	}
-	if (class & CLASS_DENIED)
-		return (struct choice){RULE_DENY, REASON_DENIED};
-	if (unlikely(may_be_banned(packet)) && (found = is_banned(packet, careful)))
-		return (struct choice){RULE_BAN,
-				       !careful && found == NEEDS_CARE ? found : REASON_BANNED};
-	if (careful && packet->flags & PACKET_UNREADABLE &&
-	    (found = pay_carefully(packet, RULE_UNREADABLE, USUAL_METERS, STANDING_SHARE)) != PAID)
-		return (struct choice){RULE_UNREADABLE, REASON_SOURCE_RATE + found};
-
-	found = match(packet, class);
-	return (struct choice){found, found == RULE_UNMATCHED ? REASON_UNMATCHED : 0};
-}
-
 INLINE __u32 count(const struct judge *judge, __u32 reason)
 {
 	__u64 outcome = reason < REASON_DENIED ? reason : reason + judge->rule->observed;
@@ -77,24 +46,6 @@ INLINE __u32 count(const struct judge *judge, __u32 reason)
 	judge->tally->outcome[outcome].packets += judge->packet->segments;
 	judge->tally->outcome[outcome].bytes += judge->packet->bytes;
 	return outcome;
-}
-
-/* Returns the packet's outcome, or NEEDS_CARE. */
-INLINE __u32 decide(const struct context *context, struct judge *judge, bool careful)
-{
-	struct choice choice = choose(judge->packet, careful);
-
-	if (!careful && choice.reason == NEEDS_CARE)
-		return NEEDS_CARE;
-	if (!judge_with(judge, choice.rule))
-		return REASON_WITHIN_LIMIT;
-	if (context->site == SITE_SIMULATION)
-		context->record->rule = choice.rule;
-	if (likely(!choice.reason)) {
-		read_precise_clock(context, judge);
-		choice.reason = limit(context, judge, careful);
-	}
-	return !careful && choice.reason == NEEDS_CARE ? NEEDS_CARE : count(judge, choice.reason);
 }
 
 /* What the quick copy of the path hands to the careful one. It is just the outcome, and so less
@@ -108,38 +59,86 @@ union handover {
 		__u16 rule;
 		__u16 unfinished;
 	};
+	__u32 work_left; /* the first three together */
 	__u64 bits;
 };
+
+/* Packed at each exit of the path, so that one register reaches the end instead of four. */
+INLINE union handover hand_over(const struct judge *judge, __u32 outcome)
+{
+	union handover handover = {{outcome, judge->to_learn, judge->to_refund, judge->index}};
+
+	barrier_var(handover.bits);
+	return handover;
+}
+
+/* Counts a packet whose fate needs no rule's buckets. */
+INLINE union handover settle(struct judge *judge, enum internal_rule rule, __u32 reason)
+{
+	return hand_over(judge,
+			 judge_with(judge, rule) ? count(judge, reason) : REASON_WITHIN_LIMIT);
+}
+
+/* The quick copy sees no host essentials. */
+INLINE union handover decide(const struct context *context, struct judge *judge, bool careful)
+{
+	struct packet *packet = judge->packet;
+	__u32 class = source_class(packet), rule = NOT_ESSENTIAL, answer;
+
+	if (unlikely(class & CLASS_ALLOWED))
+		return settle(judge, RULE_ALLOW, REASON_ALLOWED);
+	if (careful && may_be_essential(packet))
+		rule = essential_rule(packet);
+	if (rule == NOT_ESSENTIAL) {
+		if (unlikely(class & CLASS_DENIED))
+			return settle(judge, RULE_DENY, REASON_DENIED);
+		if (unlikely(may_be_banned(packet)) && (answer = is_banned(packet, careful)))
+			return !careful && answer == NEEDS_CARE ?
+				       hand_over(judge, NEEDS_CARE) :
+				       settle(judge, RULE_BAN, REASON_BANNED);
+		if (careful && packet->flags & PACKET_UNREADABLE &&
+		    (answer = pay_carefully(packet, RULE_UNREADABLE, USUAL_METERS,
+					    STANDING_SHARE)) != PAID)
+			return settle(judge, RULE_UNREADABLE, REASON_SOURCE_RATE + answer);
+		rule = match(packet, class);
+		if (unlikely(rule == RULE_UNMATCHED))
+			return settle(judge, RULE_UNMATCHED, REASON_UNMATCHED);
+	}
+	if (!judge_with(judge, rule))
+		return hand_over(judge, REASON_WITHIN_LIMIT);
+	read_precise_clock(context, judge);
+	answer = limit(context, judge, careful);
+	if (!careful && unlikely(answer == NEEDS_CARE))
+		return hand_over(judge, NEEDS_CARE);
+	return hand_over(judge, count(judge, answer));
+}
 
 INLINE bool anyone_listens(const struct packet *packet)
 {
 	return unlikely(READ_ONCE(control.listen_until) > packet->now);
 }
 
-/* The quick copy is compiled for three kinds of policy, by what they may use. */
-enum {
-	ONE_RULE = USES_CONNTRACK | USES_FRACTIONS | USES_FLEET,
-	COMMON = ONE_RULE | USES_MATCH | USES_PORT | USES_SOURCE_LIST | USES_FROM | USES_TOTAL,
-	ANYTHING = 0xffff,
-};
-
-INLINE bool uses_only(__u32 features)
+INLINE __u64 begin(const struct context *context, struct view view, __be16 type, enum tier tier)
 {
-	return !(settings.features & ~features);
-}
-
-INLINE __u64 begin(const struct context *context, __u32 features)
-{
-	struct packet packet = {.left_out = ~features};
+	struct packet packet = {.left_out = ~tier, .short_of_stack = context->short_of_stack};
 	struct judge judge = {&packet};
 
-	if (!parse(context, &packet, false) || !read_clock(context, &packet, false))
+	view.type = type;
+	if (unlikely(!parse(context, &view, &packet, false) || may_be_essential(&packet) ||
+		     !read_clock(context, &packet, false)))
 		return NEEDS_CARE;
-	__u32 outcome = decide(context, &judge, false);
+	__u32 flags = packet.flags;
 
-	if (likely(outcome != NEEDS_CARE && !judge.to_learn && !anyone_listens(&packet)))
-		return outcome;
-	return (union handover){{outcome, judge.to_learn, judge.to_refund, judge.index, true}}.bits;
+	barrier_var(flags); /* or the compiler keeps each bit in a register of its own */
+	packet.flags = flags & (PACKET_PORTS | PACKET_SYN);
+	union handover handover = decide(context, &judge, false);
+
+	if (context->site == SITE_SIMULATION)
+		context->record->rule = handover.rule;
+	if (likely(handover.work_left < OUTCOMES && !anyone_listens(&packet)))
+		return handover.work_left;
+	handover.unfinished = true;
+	return handover.bits;
 }
 
 INLINE __u32 finish(const struct context *context, __u64 bits)
@@ -153,7 +152,9 @@ INLINE __u32 finish(const struct context *context, __u64 bits)
 	if (!packet)
 		return REASON_WITHIN_LIMIT;
 	*packet = (struct packet){};
-	parse(context, packet, true);
+	struct view view = view_of(context);
+
+	parse(context, &view, packet, true);
 	read_clock(context, packet, true);
 	if (handover.to_refund) {
 		if (context->site != SITE_SIMULATION && uses(packet, USES_PRECISE_CLOCK))
@@ -161,7 +162,9 @@ INLINE __u32 finish(const struct context *context, __u64 bits)
 		refund(packet, handover.rule, handover.to_refund);
 	}
 	if (outcome == NEEDS_CARE)
-		outcome = decide(context, &judge, true);
+		outcome = decide(context, &judge, true).outcome;
+	if (context->site == SITE_SIMULATION)
+		context->record->rule = judge.index;
 	if (judge.to_learn)
 		get_acquainted(packet, judge.index, judge.to_learn);
 
@@ -172,36 +175,51 @@ INLINE __u32 finish(const struct context *context, __u64 bits)
 	return outcome;
 }
 
-INLINE __u64 begin_any(const struct context *context)
+/* Each family has a copy of its own, in which the other costs nothing. */
+INLINE __u64 begin_family(const struct context *context, enum tier tier)
 {
-	if (uses_only(ONE_RULE))
-		return begin(context, ONE_RULE);
-	return uses_only(COMMON) ? begin(context, COMMON) : begin(context, ANYTHING);
+	struct view view = view_of(context);
+
+	if (likely(view.type == bpf_htons(ETH_P_IP)))
+		return begin(context, view, bpf_htons(ETH_P_IP), tier);
+	if (view.type == bpf_htons(ETH_P_IPV6))
+		return begin(context, view, bpf_htons(ETH_P_IPV6), tier);
+	return NEEDS_CARE;
 }
 
-/* Defines a function that returns a packet's outcome. Many kernels allow 512 bytes of stack for a
- * whole chain of calls. There the quick copy is a call too, so that its frame is gone before the
- * careful one starts.
+/* Many kernels allow 512 bytes of stack for a whole chain of calls. So the quick copy is a call,
+ * whose frame is gone before the careful one starts. Linux 6.1 verifies even a function that is
+ * never called.
  */
+#define DEFINE_BEGIN(name, type, site, which)                                            \
+	GLOBAL __u64 name##_##which(type *ctx, __u32 index)                              \
+	{                                                                                \
+		struct context context;                                                  \
+		if (settings.tier != which || !context_with(&context, ctx, site, index)) \
+			return NEEDS_CARE;                                               \
+		context.short_of_stack = which == ANYTHING;                              \
+		return begin_family(&context, which);                                    \
+	}
+
+/* Defines a site's quick copy, and a function that turns its handover into an outcome. */
 #define DEFINE_JUDGE(name, type, site)                                                            \
-	GLOBAL __u64 name##_begin(type *ctx, __u32 index)                                         \
+	DEFINE_BEGIN(name, type, site, ONE_RULE)                                                  \
+	DEFINE_BEGIN(name, type, site, COMMON)                                                    \
+	DEFINE_BEGIN(name, type, site, ANYTHING)                                                  \
+	INLINE __u64 name##_begin(type *ctx, __u32 index)                                         \
 	{                                                                                         \
-		struct context context;                                                           \
-		if ((site == SITE_XDP && hook.deep_stack) ||                                      \
-		    !context_with(&context, ctx, site, index))                                    \
-			return NEEDS_CARE;                                                        \
-		return begin_any(&context);                                                       \
+		if (settings.tier == ONE_RULE)                                                    \
+			return name##_ONE_RULE(ctx, index);                                       \
+		return settings.tier == COMMON ? name##_COMMON(ctx, index) :                      \
+						 name##_ANYTHING(ctx, index);                     \
 	}                                                                                         \
 	GLOBAL __u32 name##_finish(type *ctx, __u32 index, __u64 handover)                        \
 	{                                                                                         \
 		struct context context;                                                           \
 		return context_with(&context, ctx, site, index) ? finish(&context, handover) : 0; \
 	}                                                                                         \
-	INLINE __u32 name(type *ctx, __u32 index)                                                 \
+	INLINE __u32 name(type *ctx, __u32 index, __u64 handover)                                 \
 	{                                                                                         \
-		__u64 handover = site == SITE_XDP && likely(hook.deep_stack) ?                    \
-					 begin_any(&(struct context){ctx, site}) :                \
-					 name##_begin(ctx, index);                                \
 		return likely(handover < OUTCOMES) ? handover :                                   \
 						     name##_finish(ctx, index, handover);         \
 	}

@@ -130,7 +130,7 @@ enum connection {
 
 /* What a policy uses. The verifier removes the code for the rest. */
 enum feature {
-	USES_MATCH = 1 << 0,
+	USES_MATCH = 1 << 0, /* without it, the first rule takes every packet */
 	USES_PORT = 1 << 1,
 	USES_SOURCE_PORT = 1 << 2,
 	USES_LENGTH = 1 << 3,
@@ -146,6 +146,13 @@ enum feature {
 	USES_FLEET = 1 << 13,
 	USES_CONNTRACK = 1 << 14,
 	USES_MANY_RULES = 1 << 15, /* more than 64 */
+};
+
+/* The quick copy of the path is compiled for three kinds of policy, by what they may use. */
+enum tier {
+	ONE_RULE = USES_CONNTRACK | USES_FRACTIONS | USES_FLEET,
+	COMMON = ONE_RULE | USES_MATCH | USES_PORT | USES_SOURCE_LIST | USES_FROM | USES_TOTAL,
+	ANYTHING = 0xffff,
 };
 
 /* Network byte order. An IPv4 or MAC address fills the first bytes, and the rest are zero. */
@@ -202,12 +209,19 @@ struct rule_set {
 	__u64 word[RULE_SET_WORDS];
 };
 
-/* The rule sets that one 16-bit value selects, by the field that it appears in. */
-struct value_sets {
-	__u32 port;
-	__u32 source_port;
-	__u32 length;
-	__u32 pad;
+/* Where each field's rule sets begin. Each has one set for each of its values, then one for a value
+ * that cannot be read and one for a packet that has none. The sets of lists follow the last in use.
+ */
+enum sets {
+	EVERY_RULE,
+	PROTOCOL_SETS, /* by protocol | PACKET_SYN << 8 | PACKET_FRAGMENT << 8 */
+	UNKNOWN_PROTOCOL = 1 << 10,
+	NO_PROTOCOL,
+	UNKNOWN_VALUE = 1 << 16,
+	NO_VALUE,
+	PORT_SETS = PROTOCOL_SETS + NO_PROTOCOL + 1,
+	SOURCE_PORT_SETS = PORT_SETS + NO_VALUE + 1,
+	LENGTH_SETS = SOURCE_PORT_SETS + NO_VALUE + 1,
 };
 
 /* A boundary starts a run of addresses with one class: a rule set, CLASS_ALLOWED, CLASS_DENIED. */
@@ -231,6 +245,7 @@ struct span {
 /* Where one family's part of the source or destination list lies in the list maps. */
 struct list {
 	__u64 index_origin;
+	__u64 filter_seed;
 	__u64 filter_multiplier;
 	__u32 index_base;
 	__u32 index_last;
@@ -250,19 +265,13 @@ struct policy_settings {
 	__u64 multiplier[3]; /* secret and odd */
 	__u64 empty[4]; /* zeros, for new entries of hash maps; the stack has no room for them */
 	__u64 pace_cost[PACES]; /* of one batch */
-	__u32 only_rule;	/* without USES_MATCH, the rule of every packet */
-	__u32 unknown_protocol_set;
-	__u32 no_protocol_set;
-	__u32 pad;
-	struct value_sets unknown_ports;
-	struct value_sets no_ports;
 	__u16 ephemeral_first;
 	__u16 ephemeral_last;
-	__u8 lowest_bit[64]; /* the position of a lone bit, by its de Bruijn hash */
-	__u32 pad2;
+	/* The position of a lone bit in a rule set, by its word and its de Bruijn hash. */
+	__u8 lowest_bit[RULE_SET_WORDS][64];
+	__u32 tier; /* the least that has the features */
 	struct list source_list[2];
 	struct list destination_list[2];
-	__u32 protocol_set[1024]; /* by protocol | PACKET_SYN << 8 | PACKET_FRAGMENT << 8 */
 };
 
 /* What differs between the hooks of one limiter. */

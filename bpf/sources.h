@@ -24,12 +24,13 @@ struct place {
 	__u64 way;
 };
 
-INLINE __u64 tag_matches(const struct place *place, int way)
+/* Returns the way if it holds the tag, or else 0. */
+INLINE __u64 way_if_held(const struct place *place, int way)
 {
-	__s64 all_ones = (__s64)((__u64)(place->line->tag[way] ^ place->tag) - 2) >> 63;
+	__u64 borrowed = (__u64)(place->line->tag[way] ^ place->tag) - 2;
 
-	barrier_var(all_ones);
-	return all_ones;
+	barrier_var(borrowed);
+	return way == 1 ? borrowed >> 63 : borrowed >> 62 & way;
 }
 
 INLINE bool is_ghost(const struct place *place)
@@ -40,8 +41,7 @@ INLINE bool is_ghost(const struct place *place)
 /* The way that holds the tag if any does. */
 INLINE __u64 likely_way(const struct place *place)
 {
-	__u64 way = (tag_matches(place, 1) & 1) | (tag_matches(place, 2) & 2) |
-		    (tag_matches(place, 3) & 3);
+	__u64 way = way_if_held(place, 1) | way_if_held(place, 2) | way_if_held(place, 3);
 
 	barrier_var(way);
 	return way & (FRONT_WAYS - 1);
@@ -185,8 +185,12 @@ INLINE bool counts_sources(const struct request *request)
 	       (request->kind == METER_SOURCE_BYTES && !has(request->rule, METER_SOURCE_PACKETS));
 }
 
-/* One attempt on the bucket of the packet's source or subnet. */
-INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, bool careful)
+/* One attempt on the bucket of the packet's source or subnet. The quick copy sets *seen_lately if a
+ * source's bucket will be full again in the same moment as before: so it leaves it unset for the
+ * first packet of each moment, at least.
+ */
+INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, bool *seen_lately,
+			   bool careful)
 {
 	meter_t *meter = request->meter;
 	struct bucket_key key = key_of(request->packet, meter, meter->id);
@@ -224,6 +228,7 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 
 	__u64 debt = debt_of(word, now), cost = cost_of(request, &carry), used = 0;
 	struct effect effect = effect_of(request, debt, cost);
+	struct bucket *exact = NULL;
 	bool heavy = true;
 
 	if (request->operation <= TAKE && effect.answer > request->depth) {
@@ -244,8 +249,16 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 		}
 		if (found)
 			used = usage_sample(request, now + debt, cost);
-		if (!careful && (heavy || used))
+		if (!careful && unlikely(used))
 			return TRY_AGAIN;
+		if (!careful && unlikely(heavy)) {
+			struct bucket_key copy = key;
+
+			if (!found || !may_call(request->packet, false) ||
+			    request->kind / 2 == METER_SUBNET_PACKETS / 2 ||
+			    !(exact = bpf_map_lookup_elem(&buckets, &copy)))
+				return TRY_AGAIN;
+		}
 	}
 
 	if (!found) {
@@ -268,9 +281,14 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 		line->carry[place.way] = carry;
 	if (new_source && counts_sources(request))
 		tally->new_sources++;
+	if (!careful && request->kind == METER_SOURCE_PACKETS)
+		*seen_lately = found && moment(stored) == moment(word);
+	if (unlikely(exact))
+		WRITE_ONCE(exact->word, word);
 	if (careful && heavy)
 		store_bucket(&key, word, calm_at, tally);
 	if (careful && used)
 		record_usage(&key, used);
-	return effect.answer;
+	/* A constant lets the compiler skip the caller's comparison. */
+	return !careful && request->operation == TAKE ? 0 : effect.answer;
 }

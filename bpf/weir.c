@@ -7,17 +7,41 @@
 DEFINE_JUDGE(judge_xdp, struct xdp_md, SITE_XDP)
 DEFINE_JUDGE(judge_tc, struct __sk_buff, SITE_TC)
 
+INLINE int xdp_action(struct xdp_md *ctx, __u64 handover)
+{
+	return is_drop(judge_xdp(ctx, 0, handover)) ? XDP_DROP : XDP_PASS;
+}
+
 SEC("xdp")
 int weir_xdp(struct xdp_md *ctx)
 {
-	return is_drop(judge_xdp(ctx, 0)) ? XDP_DROP : XDP_PASS;
+	return xdp_action(ctx, judge_xdp_begin(ctx, 0));
+}
+
+/* Where the kernel allows a deep stack, the loader takes one of these three, which save a call. */
+SEC("xdp")
+int weir_xdp_one_rule(struct xdp_md *ctx)
+{
+	return xdp_action(ctx, begin_family(&(struct context){ctx, SITE_XDP}, ONE_RULE));
+}
+
+SEC("xdp")
+int weir_xdp_common(struct xdp_md *ctx)
+{
+	return xdp_action(ctx, begin_family(&(struct context){ctx, SITE_XDP}, COMMON));
+}
+
+SEC("xdp")
+int weir_xdp_anything(struct xdp_md *ctx)
+{
+	return xdp_action(ctx, begin_family(&(struct context){ctx, SITE_XDP}, ANYTHING));
 }
 
 SEC("tc")
 int weir_tc(struct __sk_buff *ctx)
 {
 	/* "Unspecified" lets the interface's other filters run. */
-	return is_drop(judge_tc(ctx, 0)) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+	return is_drop(judge_tc(ctx, 0, judge_tc_begin(ctx, 0))) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
 }
 
 SEC("xdp")
@@ -45,6 +69,8 @@ const struct {
 	enum connection connection;
 	enum feature feature;
 	enum pace pace;
+	enum sets sets;
+	enum tier tier;
 	struct captured captured;
 } *exported SEC(".rodata.types");
 

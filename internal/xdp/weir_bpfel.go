@@ -247,6 +247,7 @@ const (
 type WeirList struct {
 	_                 structs.HostLayout
 	IndexOrigin       uint64
+	FilterSeed        uint64
 	FilterMultiplier  uint64
 	IndexBase         uint32
 	IndexLast         uint32
@@ -290,58 +291,42 @@ const (
 )
 
 type WeirPacket struct {
-	_           structs.HostLayout
-	Source      WeirAddress
-	Destination WeirAddress
-	Now         uint64
-	PreciseNow  uint64
-	Bytes       uint32
-	Segments    uint16
-	IpLength    uint16
-	SourcePort  uint16
-	Port        uint16
-	Family      uint8
-	Protocol    uint8
-	Flags       uint8
-	HopLimit    uint8
-	LeftOut     uint16
-	_           [6]byte
+	_            structs.HostLayout
+	Source       WeirAddress
+	Destination  WeirAddress
+	Now          uint64
+	PreciseNow   uint64
+	Bytes        uint64
+	Segments     uint16
+	IpLength     uint16
+	SourcePort   uint16
+	Port         uint16
+	Family       uint8
+	Protocol     uint8
+	Flags        uint8
+	HopLimit     uint8
+	LeftOut      uint16
+	ShortOfStack bool
+	_            [1]byte
 }
 
 type WeirPolicySettings struct {
-	_                  structs.HostLayout
-	Features           uint32
-	FrontShift         uint32
-	RegularsShift      uint32
-	NewcomersShift     uint32
-	Multiplier         [3]uint64
-	Empty              [4]uint64
-	PaceCost           [2]uint64
-	OnlyRule           uint32
-	UnknownProtocolSet uint32
-	NoProtocolSet      uint32
-	Pad                uint32
-	UnknownPorts       struct {
-		_          structs.HostLayout
-		Port       uint32
-		SourcePort uint32
-		Length     uint32
-		Pad        uint32
-	}
-	NoPorts struct {
-		_          structs.HostLayout
-		Port       uint32
-		SourcePort uint32
-		Length     uint32
-		Pad        uint32
-	}
+	_              structs.HostLayout
+	Features       uint32
+	FrontShift     uint32
+	RegularsShift  uint32
+	NewcomersShift uint32
+	Multiplier     [3]uint64
+	Empty          [4]uint64
+	PaceCost       [2]uint64
 	EphemeralFirst uint16
 	EphemeralLast  uint16
-	LowestBit      [64]uint8
-	Pad2           uint32
+	LowestBit      [4][64]uint8
+	Tier           uint32
 	SourceList     [2]struct {
 		_                 structs.HostLayout
 		IndexOrigin       uint64
+		FilterSeed        uint64
 		FilterMultiplier  uint64
 		IndexBase         uint32
 		IndexLast         uint32
@@ -355,6 +340,7 @@ type WeirPolicySettings struct {
 	DestinationList [2]struct {
 		_                 structs.HostLayout
 		IndexOrigin       uint64
+		FilterSeed        uint64
 		FilterMultiplier  uint64
 		IndexBase         uint32
 		IndexLast         uint32
@@ -365,7 +351,6 @@ type WeirPolicySettings struct {
 		DefaultClass      uint32
 		Pad               uint32
 	}
-	ProtocolSet [1024]uint32
 }
 
 type WeirQuery struct {
@@ -477,6 +462,20 @@ type WeirRuleState struct {
 	Pad2             [4]uint64
 }
 
+type WeirSets uint32
+
+const (
+	WeirSetsEVERY_RULE       WeirSets = 0
+	WeirSetsPROTOCOL_SETS    WeirSets = 1
+	WeirSetsUNKNOWN_PROTOCOL WeirSets = 1024
+	WeirSetsNO_PROTOCOL      WeirSets = 1025
+	WeirSetsUNKNOWN_VALUE    WeirSets = 65536
+	WeirSetsNO_VALUE         WeirSets = 65537
+	WeirSetsPORT_SETS        WeirSets = 1027
+	WeirSetsSOURCE_PORT_SETS WeirSets = 66565
+	WeirSetsLENGTH_SETS      WeirSets = 132103
+)
+
 type WeirSpan struct {
 	_     structs.HostLayout
 	First uint32
@@ -536,55 +535,57 @@ type WeirTally struct {
 	Asked      uint64
 }
 
-type WeirValueSets struct {
-	_          structs.HostLayout
-	Port       uint32
-	SourcePort uint32
-	Length     uint32
-	Pad        uint32
-}
+type WeirTier uint32
+
+const (
+	WeirTierONE_RULE WeirTier = 28672
+	WeirTierCOMMON   WeirTier = 29235
+	WeirTierANYTHING WeirTier = 65535
+)
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	WeirMapBanFilter     = "ban_filter"
-	WeirMapBanReasons    = "ban_reasons"
-	WeirMapBans          = "bans"
-	WeirMapBoundaries4   = "boundaries4"
-	WeirMapBoundaries6   = "boundaries6"
-	WeirMapBuckets       = "buckets"
-	WeirMapCaptureCpus   = "capture_cpus"
-	WeirMapCaptures      = "captures"
-	WeirMapFlows         = "flows"
-	WeirMapFragments     = "fragments"
-	WeirMapFront         = "front"
-	WeirMapHistories     = "histories"
-	WeirMapListFilter    = "list_filter"
-	WeirMapListIndex     = "list_index"
-	WeirMapNewcomers     = "newcomers"
-	WeirMapOffenders     = "offenders"
-	WeirMapQueries       = "queries"
-	WeirMapRecords       = "records"
-	WeirMapRegulars      = "regulars"
-	WeirMapRuleSets      = "rule_sets"
-	WeirMapRuleStates    = "rule_states"
-	WeirMapScratch       = "scratch"
-	WeirMapTalkerTags    = "talker_tags"
-	WeirMapTalkers       = "talkers"
-	WeirMapTallies       = "tallies"
-	WeirMapUsage         = "usage"
-	WeirMapValueSets     = "value_sets"
-	WeirProgWeirQuery    = "weir_query"
-	WeirProgWeirSimulate = "weir_simulate"
-	WeirProgWeirTc       = "weir_tc"
-	WeirProgWeirXdp      = "weir_xdp"
-	WeirVarBatch         = "batch"
-	WeirVarControl       = "control"
-	WeirVarExported      = "exported"
-	WeirVarHook          = "hook"
-	WeirVarRules         = "rules"
-	WeirVarSettings      = "settings"
+	WeirMapBanFilter        = "ban_filter"
+	WeirMapBanReasons       = "ban_reasons"
+	WeirMapBans             = "bans"
+	WeirMapBoundaries4      = "boundaries4"
+	WeirMapBoundaries6      = "boundaries6"
+	WeirMapBuckets          = "buckets"
+	WeirMapCaptureCpus      = "capture_cpus"
+	WeirMapCaptures         = "captures"
+	WeirMapFlows            = "flows"
+	WeirMapFragments        = "fragments"
+	WeirMapFront            = "front"
+	WeirMapHistories        = "histories"
+	WeirMapListFilter       = "list_filter"
+	WeirMapListIndex        = "list_index"
+	WeirMapNewcomers        = "newcomers"
+	WeirMapOffenders        = "offenders"
+	WeirMapQueries          = "queries"
+	WeirMapRecords          = "records"
+	WeirMapRegulars         = "regulars"
+	WeirMapRuleSets         = "rule_sets"
+	WeirMapRuleStates       = "rule_states"
+	WeirMapScratch          = "scratch"
+	WeirMapTalkerTags       = "talker_tags"
+	WeirMapTalkers          = "talkers"
+	WeirMapTallies          = "tallies"
+	WeirMapUsage            = "usage"
+	WeirProgWeirQuery       = "weir_query"
+	WeirProgWeirSimulate    = "weir_simulate"
+	WeirProgWeirTc          = "weir_tc"
+	WeirProgWeirXdp         = "weir_xdp"
+	WeirProgWeirXdpAnything = "weir_xdp_anything"
+	WeirProgWeirXdpCommon   = "weir_xdp_common"
+	WeirProgWeirXdpOneRule  = "weir_xdp_one_rule"
+	WeirVarBatch            = "batch"
+	WeirVarControl          = "control"
+	WeirVarExported         = "exported"
+	WeirVarHook             = "hook"
+	WeirVarRules            = "rules"
+	WeirVarSettings         = "settings"
 )
 
 // LoadWeir returns the embedded CollectionSpec for Weir.
@@ -629,10 +630,13 @@ type WeirSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type WeirProgramSpecs struct {
-	WeirQuery    *ebpf.ProgramSpec `ebpf:"weir_query"`
-	WeirSimulate *ebpf.ProgramSpec `ebpf:"weir_simulate"`
-	WeirTc       *ebpf.ProgramSpec `ebpf:"weir_tc"`
-	WeirXdp      *ebpf.ProgramSpec `ebpf:"weir_xdp"`
+	WeirQuery       *ebpf.ProgramSpec `ebpf:"weir_query"`
+	WeirSimulate    *ebpf.ProgramSpec `ebpf:"weir_simulate"`
+	WeirTc          *ebpf.ProgramSpec `ebpf:"weir_tc"`
+	WeirXdp         *ebpf.ProgramSpec `ebpf:"weir_xdp"`
+	WeirXdpAnything *ebpf.ProgramSpec `ebpf:"weir_xdp_anything"`
+	WeirXdpCommon   *ebpf.ProgramSpec `ebpf:"weir_xdp_common"`
+	WeirXdpOneRule  *ebpf.ProgramSpec `ebpf:"weir_xdp_one_rule"`
 }
 
 // WeirMapSpecs contains maps before they are loaded into the kernel.
@@ -665,7 +669,6 @@ type WeirMapSpecs struct {
 	Talkers     *ebpf.MapSpec `ebpf:"talkers"`
 	Tallies     *ebpf.MapSpec `ebpf:"tallies"`
 	Usage       *ebpf.MapSpec `ebpf:"usage"`
-	ValueSets   *ebpf.MapSpec `ebpf:"value_sets"`
 }
 
 // WeirVariableSpecs contains global variables before they are loaded into the kernel.
@@ -726,7 +729,6 @@ type WeirMaps struct {
 	Talkers     *ebpf.Map `ebpf:"talkers"`
 	Tallies     *ebpf.Map `ebpf:"tallies"`
 	Usage       *ebpf.Map `ebpf:"usage"`
-	ValueSets   *ebpf.Map `ebpf:"value_sets"`
 }
 
 func (m *WeirMaps) Close() error {
@@ -757,7 +759,6 @@ func (m *WeirMaps) Close() error {
 		m.Talkers,
 		m.Tallies,
 		m.Usage,
-		m.ValueSets,
 	)
 }
 
@@ -777,10 +778,13 @@ type WeirVariables struct {
 //
 // It can be passed to LoadWeirObjects or ebpf.CollectionSpec.LoadAndAssign.
 type WeirPrograms struct {
-	WeirQuery    *ebpf.Program `ebpf:"weir_query"`
-	WeirSimulate *ebpf.Program `ebpf:"weir_simulate"`
-	WeirTc       *ebpf.Program `ebpf:"weir_tc"`
-	WeirXdp      *ebpf.Program `ebpf:"weir_xdp"`
+	WeirQuery       *ebpf.Program `ebpf:"weir_query"`
+	WeirSimulate    *ebpf.Program `ebpf:"weir_simulate"`
+	WeirTc          *ebpf.Program `ebpf:"weir_tc"`
+	WeirXdp         *ebpf.Program `ebpf:"weir_xdp"`
+	WeirXdpAnything *ebpf.Program `ebpf:"weir_xdp_anything"`
+	WeirXdpCommon   *ebpf.Program `ebpf:"weir_xdp_common"`
+	WeirXdpOneRule  *ebpf.Program `ebpf:"weir_xdp_one_rule"`
 }
 
 func (p *WeirPrograms) Close() error {
@@ -789,6 +793,9 @@ func (p *WeirPrograms) Close() error {
 		p.WeirSimulate,
 		p.WeirTc,
 		p.WeirXdp,
+		p.WeirXdpAnything,
+		p.WeirXdpCommon,
+		p.WeirXdpOneRule,
 	)
 }
 

@@ -23,6 +23,7 @@ const strangerLifetime = 2 * time.Second
 type datapath struct {
 	manifest    *manifest
 	maps        mapSet
+	tier        xdp.WeirTier
 	spec        *ebpf.CollectionSpec
 	kernelTypes *btf.Cache
 	programs    map[hook.Variant]*ebpf.Program
@@ -56,7 +57,7 @@ func newDatapath(m *manifest, running *Limiter, now time.Duration, kernelTypes *
 		}
 	}
 	tables := compile.Compile(m.Policy, m.Observe, host, inherited)
-	m.Layout, m.Conntrack = tables.Layout, host.Conntrack
+	m.Layout, m.Conntrack, d.tier = tables.Layout, host.Conntrack, xdp.WeirTier(tables.Settings.Tier)
 
 	if d.resizes, err = inherit(d.maps, runningMaps, d.spec, stateMaps(tables, m.Policy.Tables)); err != nil {
 		return nil, err
@@ -82,7 +83,6 @@ func newDatapath(m *manifest, running *Limiter, now time.Duration, kernelTypes *
 		d.maps.createConstant(mapRules, reinterpret[byte](tables.Rules[:])),
 		createFrom(d.maps, specs[xdp.WeirMapHistories], tables.Histories),
 		createFrom(d.maps, specs[xdp.WeirMapRuleSets], tables.RuleSets),
-		createFrom(d.maps, specs[xdp.WeirMapValueSets], tables.ValueSets),
 		createFrom(d.maps, specs[xdp.WeirMapListFilter], tables.Filter),
 		createFrom(d.maps, specs[xdp.WeirMapListIndex], tables.Index),
 		createFrom(d.maps, specs[xdp.WeirMapBoundaries4], tables.Boundaries4),

@@ -36,7 +36,7 @@ func (d *datapath) program(variant hook.Variant) (*ebpf.Program, error) {
 }
 
 func (d *datapath) loadVariant(variant hook.Variant) (*ebpf.Program, error) {
-	name, pass := xdp.WeirProgWeirXdp, int32(2) // XDP_PASS
+	name, pass := xdpProgramFor(d.tier), int32(2) // XDP_PASS
 	if variant.TC {
 		name, pass = xdp.WeirProgWeirTc, -1 // TC_ACT_UNSPEC
 	}
@@ -59,6 +59,18 @@ func (d *datapath) loadVariant(variant hook.Variant) (*ebpf.Program, error) {
 		removeKernelReferences(spec.Instructions)
 	}
 	return loadProgram(spec, d.kernelTypes, own, d.maps)
+}
+
+// xdpProgramFor returns the fastest XDP program of a tier that the kernel takes.
+func xdpProgramFor(tier xdp.WeirTier) string {
+	if !allowsDeepStack() {
+		return xdp.WeirProgWeirXdp
+	}
+	return map[xdp.WeirTier]string{
+		xdp.WeirTierONE_RULE: xdp.WeirProgWeirXdpOneRule,
+		xdp.WeirTierCOMMON:   xdp.WeirProgWeirXdpCommon,
+		xdp.WeirTierANYTHING: xdp.WeirProgWeirXdpAnything,
+	}[tier]
 }
 
 func hookSettings(variant hook.Variant) *xdp.WeirHook {

@@ -55,6 +55,17 @@ func TestRegularsOutliveAForgedFlood(t *testing.T) {
 	near(t, "new sources", float64(rule.NewSources), 100_000, 0.02)
 }
 
+func TestLoweringATotalInAFloodSparesRegulars(t *testing.T) {
+	s := simulate(t, withTotal)
+	regulars, flood := clients(500, 4), pool(7000, 40_000)
+	s.play(1500*time.Millisecond, regulars)
+	s.play(time.Second, regulars, flood)
+	s.apply("rules: [{name: all, per_source: {rate: 1000/s}, total: {rate: 5000/s}}]")
+	s.play(500*time.Millisecond, regulars, flood)
+	within(t, "regulars' share", regulars.share(), 1, 1)
+	near(t, "passed", float64(regulars.passed+flood.passed), 2500, 0.01)
+}
+
 func TestAPoolDoesNotBecomeRegularByLastingOrPausing(t *testing.T) {
 	long(t)
 	for name, rate := range map[string]float64{"fast": 200_000, "slow to drain the burst": 21_000} {

@@ -3,7 +3,9 @@ package main
 import (
 	"cmp"
 	"errors"
+	"io"
 	"slices"
+	"time"
 
 	"github.com/cilium/ebpf"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
 	"github.com/weir-xdp/weir/test/bench/driver"
+	"github.com/weir-xdp/weir/test/rig"
 )
 
 // cost is a workload's result, in nanoseconds a packet.
@@ -24,6 +27,7 @@ type cost struct {
 type limited struct {
 	pair    *testbed.Pair
 	program *ebpf.Program
+	sockets []io.Closer
 }
 
 func attach(p *policy.Policy, bans []loader.Ban) (*limited, error) {
@@ -32,14 +36,11 @@ func attach(p *policy.Policy, bans []loader.Ban) (*limited, error) {
 		return nil, err
 	}
 	host := &limited{pair: pair}
-	err = pair.Host.Do(func() error {
-		editor, err := loader.Edit()
-		if err != nil {
+	err = rig.Edit(pair.Host.Namespace, func(editor *loader.Editor) error {
+		if _, err := editor.Attach([]string{pair.Host.Name}, loader.Native, loader.Config{Policy: p}, bans...); err != nil {
 			return err
 		}
-		defer editor.Close()
-		_, err = editor.Attach([]string{pair.Host.Name}, loader.Native, loader.Config{Policy: p}, bans...)
-		return err
+		return recordFleetUsage(editor)
 	})
 	link, linkErr := pair.Host.Link()
 	if err = cmp.Or(err, linkErr); err == nil {
@@ -52,7 +53,23 @@ func attach(p *policy.Policy, bans []loader.Ban) (*limited, error) {
 	return host, nil
 }
 
+// recordFleetUsage has any fleet rule do the work that it does under weir serve.
+func recordFleetUsage(editor *loader.Editor) error {
+	running, err := editor.Running()
+	if err != nil {
+		return err
+	}
+	buckets, err := running.FleetBuckets()
+	if err != nil {
+		return err
+	}
+	return buckets.Lease(time.Hour)
+}
+
 func (l *limited) close() {
+	for _, socket := range l.sockets {
+		_ = socket.Close()
+	}
 	_ = l.program.Close()
 	l.pair.Close()
 }
@@ -72,6 +89,14 @@ func measure(w workload, runs, packets int) (cost, error) {
 		return cost{}, err
 	}
 	defer host.close()
+	if w.connections != nil {
+		if err := host.pair.Host.Do(func() (err error) {
+			host.sockets, err = openConnections(w.traffic.Sources, w.connections)
+			return err
+		}); err != nil {
+			return cost{}, err
+		}
+	}
 	d, err := driver.New(w.traffic, w.rate, host.pair.Host.Index)
 	if err != nil {
 		return cost{}, err

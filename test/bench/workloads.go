@@ -19,26 +19,32 @@ type workload struct {
 	rate        uint64                // of the baseline, and of weir unless it has a policy
 	policy      func() *policy.Policy // made late, since some are large
 	bans        func() []loader.Ban
-	// against replaces the baseline with weir under one rule, to time what a feature adds.
+	connections []frame.Spec // the traffic's frames, if its ACKs belong to open connections
+	// againstOneRule replaces the baseline with weir under one rule, to time what a feature adds.
 	againstOneRule bool
 	target         float64 // least ratio, or 0 if there is none
 }
 
 const (
-	core     = "One rule, beside the baseline"
-	builtin  = "The built-in policy, beside the baseline"
-	features = "Features, beside weir under one rule"
-	million  = 1_000_000
+	core       = "One rule, beside the baseline"
+	builtin    = "The built-in policy, beside the baseline"
+	features   = "Features, beside weir under one rule"
+	million    = 1_000_000
+	clientPort = 50_000
 )
 
 func workloads() []workload {
 	v4, v6 := frame.Spec{Src: addr("192.0.2.1"), Dst: addr("10.200.0.1")}, frame.Spec{Src: addr("3fff::1"), Dst: addr("fd00:200::1")}
 	ack := v4
-	ack.Protocol, ack.TCPFlags, ack.DstPort = frame.TCP, frame.ACK, 443
+	ack.Protocol, ack.TCPFlags, ack.SrcPort, ack.DstPort = frame.TCP, frame.ACK, clientPort, 443
 	syn := ack
 	syn.TCPFlags = frame.SYN
-	from := func(sources, cpus int, spec frame.Spec) driver.Traffic {
-		return driver.Traffic{Sources: sources, CPUs: cpus, Frames: [][]byte{spec.Bytes()}}
+	from := func(sources, cpus int, specs ...frame.Spec) driver.Traffic {
+		traffic := driver.Traffic{Sources: sources, CPUs: cpus}
+		for _, spec := range specs {
+			traffic.Frames = append(traffic.Frames, spec.Bytes())
+		}
+		return traffic
 	}
 	const forged = 0
 
@@ -69,12 +75,26 @@ func workloads() []workload {
 		workload{group: core, name: "Forged IPv4 under a total", traffic: from(forged, 1, v4), rate: 1000, policy: total, target: 6},
 		workload{group: core, name: "Forged IPv4 under a total, two CPUs", traffic: from(forged, 2, v4), rate: 1000, policy: total, target: 6},
 		workload{group: core, name: "Forged IPv4 under a subnet limit and a total", traffic: from(forged, 1, v4), rate: 1000, policy: subnet},
-		workload{group: builtin, name: "Mixed TCP, UDP and IPv6 from 10,000 sources", traffic: mixed(10_000, v4, v6), rate: million, policy: policy.Builtin, target: 0.5},
-		workload{group: builtin, name: "Mixed TCP, UDP and IPv6 from 100,000 sources", traffic: mixed(100_000, v4, v6), rate: million, policy: policy.Builtin, target: 0.5},
 		workload{group: builtin, name: "Forged SYNs", traffic: from(forged, 1, syn), rate: 1000, policy: policy.Builtin, target: 1},
 		workload{group: builtin, name: "Forged ACKs, each a socket lookup", traffic: from(forged, 1, ack), rate: 1000, policy: policy.Builtin, target: 0.5},
-		workload{group: builtin, name: "One flow of ACKs, as in a download", traffic: from(1, 1, ack), rate: 1000, policy: policy.Builtin, target: 0.5},
+		workload{group: builtin, name: "A bulk upload", traffic: from(1, 1, ack), connections: []frame.Spec{ack}, rate: 1000, policy: policy.Builtin, target: 0.5},
 	)
+	for _, load := range []struct {
+		name    string
+		sources int
+		open    bool
+	}{
+		{"Mixed traffic from 1,000 sources", 1000, true},
+		{"Mixed traffic from 10,000 sources", 10_000, true},
+		{"The same, with no connection behind its ACKs", 10_000, false},
+		{"The same from 100,000 sources", 100_000, false},
+	} {
+		w := workload{group: builtin, name: load.name, traffic: from(load.sources, 1, mix(v4, v6)...), rate: million, policy: policy.Builtin, target: 0.5}
+		if load.open {
+			w.connections = mix(v4, v6)
+		}
+		all = append(all, w)
+	}
 
 	feature := func(name string, target float64, spec frame.Spec, p func(rate uint64) *policy.Policy, bans func() []loader.Ban) {
 		for _, load := range []workload{
@@ -90,6 +110,7 @@ func workloads() []workload {
 	feature("64 rules, a million denied", 0.5, v4, manyRules(64, million, 32), nil)
 	feature("256 rules, five million denied", 0, v4, manyRules(256, 5*million, 32), nil)
 	feature("64 rules, a million IPv6 denied", 0.5, v6, manyRules(64, million, 128), nil)
+	feature("A hundred thousand IPv6 denied", 0.5, v6, manyRules(1, 100_000, 128), nil)
 	feature("A million bans", 0, v4, oneRule(""), randomBans)
 	feature("A bandwidth limit", 0, v4, func(rate uint64) *policy.Policy {
 		return parsed(fmt.Sprintf(`rules: [{name: all, per_source: {rate: %d/s, bandwidth: 10Gbit/s}}]`, rate))()
@@ -116,24 +137,23 @@ func oneRule(extra string) func(rate uint64) *policy.Policy {
 	}
 }
 
-// mixed is five parts TCP to three parts UDP, with a quarter of each over IPv6.
-func mixed(sources int, v4, v6 frame.Spec) driver.Traffic {
-	traffic := driver.Traffic{Sources: sources}
+// mix is five parts TCP to three parts UDP, with a quarter of each over IPv6.
+func mix(v4, v6 frame.Spec) (specs []frame.Spec) {
 	for i := range 32 {
 		spec := v4
 		if i%4 == 0 {
 			spec = v6
 		}
-		spec.Size, spec.DstPort = driver.MixedFrameSize, 443
+		spec.Size, spec.SrcPort, spec.DstPort = driver.MixedFrameSize, clientPort, 443
 		switch kind := i / 4; {
 		case kind == 0:
 			spec.Protocol, spec.TCPFlags = frame.TCP, frame.SYN
 		case kind < 5:
 			spec.Protocol, spec.TCPFlags = frame.TCP, frame.ACK
 		}
-		traffic.Frames = append(traffic.Frames, spec.Bytes())
+		specs = append(specs, spec)
 	}
-	return traffic
+	return specs
 }
 
 // manyRules makes a policy whose last rule is the only one that the traffic matches.

@@ -21,12 +21,16 @@ func TestSecondChancesUnderAPolicyWithEveryLimit(t *testing.T) {
 rules:
   - {name: syn, match: {syn: true}}
   - name: all
-    match: {protocol: tcp, length: 0-1500}
+    match: {protocol: tcp, length: 0-1500, from: 10.0.0.0/8, to: 10.0.0.0/8, port: 1-65535, source_port: 1-65535}
+    scope: fleet
     per_source: {rate: 1/hour, burst: 1, bandwidth: 1Gbit/s}
     per_subnet: {rate: 1000/s, burst: 100}
     total: {rate: 7000/s, bandwidth: 1Gbit/s}
     established: {rate: 1000/s}
     ban: {after: 1h, for: 1h}`
+	for port := range 64 {
+		text += fmt.Sprintf("\n  - {name: udp %d, match: {protocol: udp, port: %[1]d}}", port+1)
+	}
 	inModes(t, []loader.Mode{loader.Native, loader.TC}, func(t *testing.T, mode loader.Mode) {
 		pair := kerneltest.Pair(t)
 		host, client := pair.Host.Namespace, pair.Client.Namespace

@@ -4,12 +4,13 @@
 // small program rewrites the packet each time, and tail-calls the one under test.
 package driver
 
-//go:generate go tool bpf2go -cc clang-19 -strip llvm-strip-19 -target bpfel -output-stem driver driver bpf/driver.c -- -O2 -mcpu=v3 -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu
+//go:generate go tool bpf2go -cc clang-19 -strip llvm-strip-19 -target bpfel -type constants -output-stem driver driver bpf/driver.c -- -O2 -mcpu=v3 -Wall -Werror -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu
 
 import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -27,6 +28,14 @@ type Traffic struct {
 	Sources int      // drawn from at random; 0 for a new source on every packet
 	Frames  [][]byte // one, or a power of two of them, among which the sources are divided
 	CPUs    int
+}
+
+// Source returns the address that the driver gives the i-th source, in a frame that was from like.
+func Source(like netip.Addr, i int) netip.Addr {
+	address := like.AsSlice()
+	binary.BigEndian.PutUint32(address[len(address)/16*4:], uint32(i+1)*uint32(driverConstantsSPREAD))
+	source, _ := netip.AddrFromSlice(address)
+	return source
 }
 
 // Driver sends one kind of traffic.

@@ -13,6 +13,15 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type driverConstants uint32
+
+const (
+	driverConstantsSPREAD         driverConstants = 2654435761
+	driverConstantsMAX_TEMPLATES  driverConstants = 64
+	driverConstantsTEMPLATE_WORDS driverConstants = 10
+	driverConstantsSECOND         driverConstants = 1000000000
+)
+
 type driverCredit struct {
 	_          structs.HostLayout
 	Nanotokens uint64
@@ -41,6 +50,7 @@ const (
 	driverProgBaseline = "baseline"
 	driverProgDrive    = "drive"
 	driverProgEmpty    = "empty"
+	driverVarExported  = "exported"
 	driverVarWorkload  = "workload"
 )
 
@@ -105,6 +115,7 @@ type driverMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type driverVariableSpecs struct {
+	Exported *ebpf.VariableSpec `ebpf:"exported"`
 	Workload *ebpf.VariableSpec `ebpf:"workload"`
 }
 
@@ -147,6 +158,7 @@ func (m *driverMaps) Close() error {
 //
 // It can be passed to loadDriverObjects or ebpf.CollectionSpec.LoadAndAssign.
 type driverVariables struct {
+	Exported *ebpf.Variable `ebpf:"exported"`
 	Workload *ebpf.Variable `ebpf:"workload"`
 }
 

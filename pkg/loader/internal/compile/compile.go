@@ -25,7 +25,6 @@ type Tables struct {
 	Rules       *[xdp.RuleTable]xdp.WeirRule
 	Histories   []xdp.WeirHistory
 	RuleSets    []xdp.WeirRuleSet
-	ValueSets   []xdp.WeirValueSets
 	Filter      []uint64
 	Index       []xdp.WeirSpan
 	Boundaries4 []xdp.WeirBoundary4
@@ -61,6 +60,11 @@ func Compile(p *policy.Policy, observe bool, host Host, running *Running) *Table
 	}
 	t.Settings.EphemeralFirst, t.Settings.EphemeralLast = host.Ephemeral.First, host.Ephemeral.Last
 	t.useIf(host.Conntrack, xdp.WeirFeatureUSES_CONNTRACK)
+	for _, tier := range []xdp.WeirTier{xdp.WeirTierANYTHING, xdp.WeirTierCOMMON, xdp.WeirTierONE_RULE} {
+		if !t.Uses(^xdp.WeirFeature(tier)) {
+			t.Settings.Tier = uint32(tier)
+		}
+	}
 	return t
 }
 

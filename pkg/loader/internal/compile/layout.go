@@ -68,6 +68,7 @@ type secretPurpose byte
 const (
 	multiplierSecret secretPurpose = iota
 	seedSecret
+	filterSecret
 )
 
 func (l *Layout) derive(purpose secretPurpose, n uint32) uint64 {

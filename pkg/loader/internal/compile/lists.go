@@ -140,7 +140,8 @@ func (t *Tables) addFilter(list *xdp.WeirList, r *run) {
 	filter := make([]uint64, ceilPowerOfTwo(count/prefixesPerFilterWord))
 	list.DefaultClass, list.FilterBase = r.classes[widest], uint32(len(t.Filter))
 	list.FilterMultiplier, list.FilterPrefixShift = filterMultiplier, uint32(shift)
-	list.FilterShift = IndexShift(len(filter))
+	// The seed keeps a forger from choosing the addresses that get past the filter.
+	list.FilterShift, list.FilterSeed = IndexShift(len(filter)), t.Layout.derive(filterSecret, 0)
 
 	for i, member := range r.members {
 		if member == widest {
@@ -148,7 +149,7 @@ func (t *Tables) addFilter(list *xdp.WeirList, r *run) {
 		}
 		first := r.starts[i] >> shift
 		for offset := range r.last(i)>>shift - first + 1 {
-			hash := (first + offset) * filterMultiplier
+			hash := ((first + offset) ^ list.FilterSeed) * filterMultiplier
 			filter[hash>>list.FilterShift] |= 1<<(hash>>26&63) | 1<<(hash>>32&63)
 		}
 	}

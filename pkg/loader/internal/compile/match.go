@@ -20,22 +20,22 @@ func (t *Tables) addMatching(p *policy.Policy) {
 	}
 	// Set 0 holds every rule, so that a zero anywhere is no condition.
 	t.intern(setOf(rules, func(*policy.Rule) bool { return true }))
-	t.addLists(p, rules)
-
-	switch {
-	case len(rules) == 0:
-		t.Settings.OnlyRule = uint32(xdp.WeirInternalRuleRULE_UNMATCHED)
-	case rules[0].Match.IsEmpty():
-		t.Settings.OnlyRule = uint32(xdp.FirstRule)
-	default:
+	if len(rules) == 0 || !rules[0].Match.IsEmpty() {
 		t.useIf(true, xdp.WeirFeatureUSES_MATCH)
 		t.useIf(len(rules) > 64, xdp.WeirFeatureUSES_MANY_RULES)
-		for bit := range 64 {
-			t.Settings.LowestBit[uint64(deBruijn)<<bit>>58] = uint8(bit)
+		for bit := range policy.MaxRules {
+			t.Settings.LowestBit[bit/64][uint64(deBruijn)<<(bit%64)>>58] = uint8(bit)
 		}
 		t.addProtocols(rules)
 		t.addValues(rules)
 	}
+	t.addLists(p, rules)
+}
+
+// reserve returns a field's sets, up to and including last. Fields must be added in their order.
+func (t *Tables) reserve(first, last xdp.WeirSets) []xdp.WeirRuleSet {
+	t.RuleSets = append(t.RuleSets, make([]xdp.WeirRuleSet, int(first+last)+1-len(t.RuleSets))...)
+	return t.RuleSets[first:]
 }
 
 func setOf(rules []policy.Rule, accepts func(*policy.Rule) bool) (set xdp.WeirRuleSet) {
@@ -63,61 +63,46 @@ func (t *Tables) intern(set xdp.WeirRuleSet) uint32 {
 func enforces(rule *policy.Rule) bool { return rule.Limited() && !rule.Observe }
 
 func (t *Tables) addProtocols(rules []policy.Rule) {
-	for index := range t.Settings.ProtocolSet {
+	sets := t.reserve(xdp.WeirSetsPROTOCOL_SETS, xdp.WeirSetsNO_PROTOCOL)
+	for index := range xdp.WeirSetsUNKNOWN_PROTOCOL {
 		protocol, syn, fragment := uint8(index), index&0x100 != 0, index&0x200 != 0
-		t.Settings.ProtocolSet[index] = t.intern(setOf(rules, func(r *policy.Rule) bool {
+		sets[index] = setOf(rules, func(r *policy.Rule) bool {
 			m := &r.Match
 			return (len(m.Protocols) == 0 || slices.Contains(m.Protocols, protocol)) &&
 				(m.SYN == nil || *m.SYN == (syn && protocol == unix.IPPROTO_TCP)) &&
 				(m.Fragment == nil || *m.Fragment == fragment)
-		}))
+		})
 	}
-	t.Settings.UnknownProtocolSet = t.intern(setOf(rules, func(r *policy.Rule) bool {
+	sets[xdp.WeirSetsUNKNOWN_PROTOCOL] = setOf(rules, func(r *policy.Rule) bool {
 		return enforces(r) || len(r.Match.Protocols) == 0 && r.Match.SYN == nil && r.Match.Fragment == nil
-	}))
-	t.Settings.NoProtocolSet = t.intern(setOf(rules, func(r *policy.Rule) bool { return r.Match.IsEmpty() }))
+	})
+	sets[xdp.WeirSetsNO_PROTOCOL] = setOf(rules, func(r *policy.Rule) bool { return r.Match.IsEmpty() })
 }
 
 func (t *Tables) addValues(rules []policy.Rule) {
 	for _, field := range []struct {
 		feature xdp.WeirFeature
+		first   xdp.WeirSets
 		spans   func(*policy.Rule) []policy.Span
-		set     func(*xdp.WeirValueSets) *uint32
 	}{
-		{
-			xdp.WeirFeatureUSES_PORT,
-			func(r *policy.Rule) []policy.Span { return r.Match.Ports },
-			func(s *xdp.WeirValueSets) *uint32 { return &s.Port },
-		}, {
-			xdp.WeirFeatureUSES_SOURCE_PORT,
-			func(r *policy.Rule) []policy.Span { return r.Match.SourcePorts },
-			func(s *xdp.WeirValueSets) *uint32 { return &s.SourcePort },
-		}, {
-			xdp.WeirFeatureUSES_LENGTH,
-			func(r *policy.Rule) []policy.Span { return r.Match.Lengths },
-			func(s *xdp.WeirValueSets) *uint32 { return &s.Length },
-		},
+		{xdp.WeirFeatureUSES_PORT, xdp.WeirSetsPORT_SETS, func(r *policy.Rule) []policy.Span { return r.Match.Ports }},
+		{xdp.WeirFeatureUSES_SOURCE_PORT, xdp.WeirSetsSOURCE_PORT_SETS, func(r *policy.Rule) []policy.Span { return r.Match.SourcePorts }},
+		{xdp.WeirFeatureUSES_LENGTH, xdp.WeirSetsLENGTH_SETS, func(r *policy.Rule) []policy.Span { return r.Match.Lengths }},
 	} {
 		indifferent := setOf(rules, func(r *policy.Rule) bool { return len(field.spans(r)) == 0 })
-		if indifferent == t.RuleSets[0] {
+		if indifferent == t.RuleSets[xdp.WeirSetsEVERY_RULE] {
 			continue
 		}
 		t.useIf(true, field.feature)
-		*field.set((*xdp.WeirValueSets)(&t.Settings.NoPorts)) = t.intern(indifferent)
-		*field.set((*xdp.WeirValueSets)(&t.Settings.UnknownPorts)) = t.intern(setOf(rules, func(r *policy.Rule) bool {
-			return enforces(r) || len(field.spans(r)) == 0
-		}))
-		if t.ValueSets == nil {
-			t.ValueSets = make([]xdp.WeirValueSets, 1<<16)
-		}
-		for value, index := range t.sweep(rules, indifferent, field.spans) {
-			*field.set(&t.ValueSets[value]) = index
-		}
+		sets := t.reserve(field.first, xdp.WeirSetsNO_VALUE)
+		sweep(sets[:xdp.WeirSetsUNKNOWN_VALUE], rules, indifferent, field.spans)
+		sets[xdp.WeirSetsUNKNOWN_VALUE] = setOf(rules, func(r *policy.Rule) bool { return enforces(r) || len(field.spans(r)) == 0 })
+		sets[xdp.WeirSetsNO_VALUE] = indifferent
 	}
 }
 
-// sweep returns the rule set of each 16-bit value, in time that follows the number of spans.
-func (t *Tables) sweep(rules []policy.Rule, set xdp.WeirRuleSet, spans func(*policy.Rule) []policy.Span) []uint32 {
+// sweep fills in the rule set of each 16-bit value, in time that follows the number of spans.
+func sweep(sets []xdp.WeirRuleSet, rules []policy.Rule, set xdp.WeirRuleSet, spans func(*policy.Rule) []policy.Span) {
 	type edge struct{ value, rule, step int }
 	var edges []edge
 	for rule := range rules {
@@ -127,21 +112,16 @@ func (t *Tables) sweep(rules []policy.Rule, set xdp.WeirRuleSet, spans func(*pol
 	}
 	slices.SortFunc(edges, func(a, b edge) int { return a.value - b.value })
 
-	indexes, open := make([]uint32, 1<<16), make([]int, len(rules))
-	index := t.intern(set)
-	for value := range indexes {
-		if len(edges) > 0 && edges[0].value == value {
-			for ; len(edges) > 0 && edges[0].value == value; edges = edges[1:] {
-				rule := edges[0].rule
-				open[rule] += edges[0].step
-				set.Word[rule/64] &^= 1 << (rule % 64)
-				if open[rule] > 0 {
-					include(&set, rule)
-				}
+	open := make([]int, len(rules))
+	for value := range sets {
+		for ; len(edges) > 0 && edges[0].value == value; edges = edges[1:] {
+			rule := edges[0].rule
+			open[rule] += edges[0].step
+			set.Word[rule/64] &^= 1 << (rule % 64)
+			if open[rule] > 0 {
+				include(&set, rule)
 			}
-			index = t.intern(set)
 		}
-		indexes[value] = index
+		sets[value] = set
 	}
-	return indexes
 }

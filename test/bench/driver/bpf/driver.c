@@ -8,7 +8,8 @@
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
-enum {
+enum constants {
+	SPREAD = 0x9e3779b1, /* scatters the sources */
 	MAX_TEMPLATES = 64,
 	TEMPLATE_WORDS = 10,
 	SECOND = 1000000000
@@ -56,7 +57,7 @@ int drive(struct xdp_md *ctx)
 	random = (random ^ random >> 29) * 0xbf58476d1ce4e5b9ULL;
 	__u32 index = workload.sources ? (random >> 32) * workload.sources >> 32 :
 					 *next + (bpf_get_smp_processor_id() << 30);
-	__u32 source = bpf_htonl((index + 1) * 0x9e3779b1);
+	__u32 source = bpf_htonl((index + 1) * SPREAD);
 
 	if (workload.templates) {
 		__u64 which = index & (workload.templates - 1) & (MAX_TEMPLATES - 1);
@@ -150,5 +151,8 @@ int baseline(struct xdp_md *ctx)
 		*dropped += 1;
 	return XDP_DROP;
 }
+
+/* Keeps the enum in the BTF, for bpf2go. */
+const enum constants *exported;
 
 char program_license[] SEC("license") = "Dual MIT/GPL";
