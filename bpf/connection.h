@@ -150,12 +150,13 @@ INLINE __u32 reply_port_mark(__u16 port, __u64 now)
 	return port << 16 | (__u16)(now >> REPLY_PORT_SHIFT);
 }
 
-/* An entry of the cache is a flow's hash plus a time, above the answer. "None" holds for one tick,
- * since a connection can open at any time. Any other holds for a moment, whose end varies by flow.
+/* An entry of the cache is a flow's hash plus a time, above the answer. An answer holds for one
+ * tick. "Open" holds for a moment, whose end varies by flow: a server has many such flows, and
+ * unlike replies they still pay a budget.
  */
-INLINE __u64 stamp_of(__u64 hash, __u64 now, bool connected)
+INLINE __u64 stamp_of(__u64 hash, __u64 now, bool open)
 {
-	__u64 time = connected ? (__u64)moment(now + (__u32)hash) << 2 : now;
+	__u64 time = open ? (__u64)moment(now + (__u32)hash) << 2 : now;
 
 	return (hash + time) & ~(__u64)CONNECTION_MASK;
 }
@@ -183,7 +184,7 @@ INLINE __u32 look_up_connection(void *ctx, enum site site, const struct packet *
 		return CONNECTION_NONE;
 	if (found == CONNECTION_REPLY && packet->protocol == IPPROTO_UDP && !is_ephemeral(port))
 		*reply_port_slot(port) = reply_port_mark(port, packet->now);
-	WRITE_ONCE(*cached, stamp_of(hash, packet->now, found) | found);
+	WRITE_ONCE(*cached, stamp_of(hash, packet->now, found == CONNECTION_OPEN) | found);
 	return found;
 }
 
@@ -229,10 +230,10 @@ INLINE __u32 connection_of(const struct context *context, const struct packet *p
 	__u64 hash, *cached = cached_connection(packet, &hash),
 		    known = cached ? READ_ONCE(*cached) : 0;
 
-	if (known == stamp_of(hash, packet->now, false))
-		return CONNECTION_NONE;
-	if ((known ^ stamp_of(hash, packet->now, true)) <= CONNECTION_MASK)
+	if ((known ^ stamp_of(hash, packet->now, false)) <= CONNECTION_MASK)
 		return known & CONNECTION_MASK;
+	if (known == (stamp_of(hash, packet->now, true) | CONNECTION_OPEN))
+		return CONNECTION_OPEN;
 	if (!may_call(packet, careful))
 		return NEEDS_CARE;
 	/* A call needs the packet in memory, and the quick copy keeps its own in registers. */

@@ -13,8 +13,7 @@
 /* A global function is verified once, whoever calls it. Its pointer arguments may be null. */
 #define GLOBAL __noinline
 
-/* For loops that the compiler would enter in the middle, which the verifier of Linux 6.1 rejects.
- */
+/* For loops that the compiler would enter in the middle, which Linux 6.1 rejects. */
 #define PLAIN_LAYOUT __attribute__((minsize))
 
 #define likely(x)	     __builtin_expect(!!(x), 1)

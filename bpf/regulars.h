@@ -1,5 +1,4 @@
-/* Who a source is to a rule with a shared bucket: a regular, a newcomer back again, or a stranger.
- */
+/* Who a source is to a shared bucket: a regular, a newcomer back again, or a stranger. */
 #pragma once
 
 #include "meters.h"
@@ -7,8 +6,7 @@
 enum acquaintance {
 	UNSEEN,
 	SEEN_ONCE,
-	/* Whether the second time was outside a flood is known only once the bucket is full again.
-	 */
+	/* Whether the second time was outside a flood is known once the bucket is full again. */
 	SEEN_TWICE,
 	REGULAR,
 	ACQUAINTANCE_MASK = 3,

@@ -390,6 +390,7 @@ struct control {
 	__u32 capture_bytes;
 	__u64 capture_cost;	/* of one packet, on one CPU */
 	__u64 ban_revision;	/* for Go alone: grows with each change of the bans */
+	__u64 ban_mark;		/* for Go alone: see Limiter.BanMark */
 	__u64 pace[PACES];	/* words, like a bucket's */
 	__u32 reply_port[1024]; /* a port above the time when a reply last came to it */
 };

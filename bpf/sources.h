@@ -141,8 +141,7 @@ INLINE bool claim(const struct request *request, struct place *place, __u64 rank
 
 	if (unlikely(rank_of(word, place->way) != rank))
 		return false;
-	/* Another CPU may have entered this bucket since the search, which made its way rank high.
-	 */
+	/* Another CPU may have entered this bucket since the search, in a way that ranks high. */
 	barrier();
 #pragma unroll
 	for (int way = 0; way < FRONT_WAYS; way++)

@@ -5,6 +5,7 @@ package banstore
 import (
 	"errors"
 	"fmt"
+	"hash/fnv"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -14,7 +15,7 @@ import (
 )
 
 // MaxReason is the longest reason, in bytes.
-const MaxReason = 1024
+const MaxReason = 255
 
 // Ban is one banned prefix.
 type Ban struct {
@@ -47,6 +48,17 @@ func DefaultDir() string {
 }
 
 func (s Store) path() string { return filepath.Join(s.Dir, "bans") }
+
+// Version returns a number that changes with the file, whoever writes it. It is 0 if there is none.
+func (s Store) Version() uint64 {
+	var stat unix.Stat_t
+	if s.Dir == "" || unix.Stat(s.path(), &stat) != nil {
+		return 0
+	}
+	hash := fnv.New64a()
+	fmt.Fprint(hash, stat.Dev, stat.Ino, stat.Size, stat.Ctim)
+	return hash.Sum64()
+}
 
 // Add records bans. Each replaces any earlier ban of the same prefix.
 func (s Store) Add(bans []Ban) error {

@@ -22,24 +22,17 @@ import (
 	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func load(tb testing.TB, s Store) []Ban {
 	tb.Helper()
 	bans, err := s.Load()
-	must(tb, err)
+	kerneltest.Must(tb, err)
 	return bans
 }
 
 func contents(tb testing.TB, s Store) []byte {
 	tb.Helper()
 	data, err := os.ReadFile(s.path())
-	must(tb, err)
+	kerneltest.Must(tb, err)
 	return data
 }
 
@@ -75,9 +68,9 @@ func TestStoreAgreesWithAPlainList(t *testing.T) {
 			}
 		}
 		if adding {
-			must(t, s.Add(bans))
+			kerneltest.Must(t, s.Add(bans))
 		} else {
-			must(t, s.Remove(prefixes))
+			kerneltest.Must(t, s.Remove(prefixes))
 		}
 		if got := load(t, s); !slices.Equal(got, want) {
 			t.Fatalf("got %v, want %v", got, want)
@@ -93,13 +86,13 @@ func TestStoreAgreesWithAPlainList(t *testing.T) {
 
 func TestCompactionDropsExpiredBans(t *testing.T) {
 	s := Store{t.TempDir()}
-	must(t, s.Add(numbered(0, 1)))
+	kerneltest.Must(t, s.Add(numbered(0, 1)))
 	for round := range 20 {
 		bans := numbered(1+round*5000, 5000)
 		for i := range bans {
 			bans[i].Until = time.Unix(1, 0)
 		}
-		must(t, s.Add(bans))
+		kerneltest.Must(t, s.Add(bans))
 	}
 	if size, bans := len(contents(t, s)), load(t, s); size > 2*slack || len(bans) != 1 {
 		t.Errorf("%d bytes hold %d bans", size, len(bans))
@@ -114,7 +107,7 @@ func TestBadBansSaveNothing(t *testing.T) {
 			t.Error("no error")
 		}
 	}
-	must(t, Store{}.Add(numbered(0, 1)))
+	kerneltest.Must(t, Store{}.Add(numbered(0, 1)))
 	if len(load(t, s))+len(load(t, Store{})) > 0 {
 		t.Error("something was saved")
 	}
@@ -122,13 +115,13 @@ func TestBadBansSaveNothing(t *testing.T) {
 
 func TestAWriteCutAnywhereLeavesNoneOfItsBatch(t *testing.T) {
 	s := Store{t.TempDir()}
-	must(t, s.Add(numbered(0, 2)))
+	kerneltest.Must(t, s.Add(numbered(0, 2)))
 	before := contents(t, s)
-	must(t, s.Add(numbered(2, 5)))
+	kerneltest.Must(t, s.Add(numbered(2, 5)))
 	tail := contents(t, s)[len(before):]
 	for cut := range len(tail) + 1 {
-		must(t, os.WriteFile(s.path(), slices.Concat(before, tail[:cut]), 0o600))
-		must(t, s.Add(numbered(2, 1)))
+		kerneltest.Must(t, os.WriteFile(s.path(), slices.Concat(before, tail[:cut]), 0o600))
+		kerneltest.Must(t, s.Add(numbered(2, 1)))
 		if got := load(t, s); !slices.Equal(got, numbered(0, 3)) {
 			t.Fatalf("cut at %d: got %v", cut, got)
 		}
@@ -137,14 +130,14 @@ func TestAWriteCutAnywhereLeavesNoneOfItsBatch(t *testing.T) {
 
 func TestAnyDamageIsReportedAndLeftAlone(t *testing.T) {
 	s := Store{t.TempDir()}
-	must(t, s.Add(numbered(0, 2)))
-	must(t, s.Add(numbered(2, 1)))
+	kerneltest.Must(t, s.Add(numbered(0, 2)))
+	kerneltest.Must(t, s.Add(numbered(2, 1)))
 	good := contents(t, s)
 	for i := range good {
 		flipped := slices.Clone(good)
 		flipped[i] ^= 0x10
 		for _, damaged := range [][]byte{flipped, good[:i]} {
-			must(t, os.WriteFile(s.path(), damaged, 0o600))
+			kerneltest.Must(t, os.WriteFile(s.path(), damaged, 0o600))
 			if _, err := s.Load(); !errors.Is(err, ErrCorrupt) || !strings.Contains(err.Error(), s.path()) {
 				t.Fatalf("byte %d: got %v", i, err)
 			}
@@ -160,7 +153,7 @@ func TestANewerFormatSaysSo(t *testing.T) {
 	s, data := Store{t.TempDir()}, wholeFile(nil)
 	order.PutUint32(data[8:], version+1)
 	order.PutUint32(data[28:], checksum(data[:28]))
-	must(t, os.WriteFile(s.path(), data, 0o600))
+	kerneltest.Must(t, os.WriteFile(s.path(), data, 0o600))
 	_, err := s.Load()
 	if !errors.Is(err, ErrNewer) || !errors.Is(s.Add(numbered(0, 1)), ErrNewer) || !bytes.Equal(contents(t, s), data) {
 		t.Errorf("got %v", err)
@@ -196,12 +189,12 @@ func TestKilledWritersLeaveWholeBatches(t *testing.T) {
 			for i := range bans {
 				bans[i].Reason = fmt.Sprint(os.Getpid(), round)
 			}
-			must(t, Store{dir}.Add(bans))
+			kerneltest.Must(t, Store{dir}.Add(bans))
 		}
 		return
 	}
 	s, random := Store{t.TempDir()}, rand.New(rand.NewPCG(5, 6))
-	must(t, s.Add(numbered(0, size)))
+	kerneltest.Must(t, s.Add(numbered(0, size)))
 	kills := 60
 	if testing.Short() {
 		kills = 5
@@ -210,12 +203,12 @@ func TestKilledWritersLeaveWholeBatches(t *testing.T) {
 		writer := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 		writer.Env = append(os.Environ(), variable+"="+s.Dir)
 		output, err := writer.StdoutPipe()
-		must(t, err)
-		must(t, writer.Start())
+		kerneltest.Must(t, err)
+		kerneltest.Must(t, writer.Start())
 		_, err = bufio.NewReader(output).ReadString('\n')
-		must(t, err)
+		kerneltest.Must(t, err)
 		time.Sleep(time.Duration(random.IntN(15_000)) * time.Microsecond)
-		must(t, writer.Process.Kill())
+		kerneltest.Must(t, writer.Process.Kill())
 		_ = writer.Wait()
 		bans := load(t, s)
 		if len(bans) != size || slices.ContainsFunc(bans, func(b Ban) bool { return b.Reason != bans[0].Reason }) {
@@ -228,10 +221,10 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 	kerneltest.Require(t)
 	s := Store{t.TempDir()}
 	runtime.LockOSThread() // for good: the private mount ends with the thread
-	must(t, unix.Unshare(unix.CLONE_NEWNS))
-	must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
-	must(t, unix.Mount("tmpfs", s.Dir, "tmpfs", 0, "size=128k"))
-	defer func() { must(t, unix.Unmount(s.Dir, 0)) }()
+	kerneltest.Must(t, unix.Unshare(unix.CLONE_NEWNS))
+	kerneltest.Must(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+	kerneltest.Must(t, unix.Mount("tmpfs", s.Dir, "tmpfs", 0, "size=128k"))
+	defer func() { kerneltest.Must(t, unix.Unmount(s.Dir, 0)) }()
 
 	// The compaction that falls due at 64 KiB finds no room either.
 	saved := 0
@@ -248,7 +241,7 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 }
 
 func TestDefaultDirIsOnlyTheHosts(t *testing.T) {
-	must(t, kerneltest.Namespace(t).Do(func() error {
+	kerneltest.Must(t, kerneltest.Namespace(t).Do(func() error {
 		if dir := DefaultDir(); dir != "" {
 			t.Errorf("in a namespace: %q", dir)
 		}
@@ -291,7 +284,7 @@ func FuzzDecode(f *testing.F) {
 
 func BenchmarkLoadAMillion(b *testing.B) {
 	s := Store{b.TempDir()}
-	must(b, s.Add(numbered(0, 1_000_000)))
+	kerneltest.Must(b, s.Add(numbered(0, 1_000_000)))
 	for b.Loop() {
 		load(b, s)
 	}
@@ -301,9 +294,9 @@ func BenchmarkAddOne(b *testing.B) {
 	for _, held := range []int{1, 1_000_000} {
 		b.Run(fmt.Sprint("holding ", held), func(b *testing.B) {
 			s := Store{b.TempDir()}
-			must(b, s.Add(numbered(0, held)))
+			kerneltest.Must(b, s.Add(numbered(0, held)))
 			for i := 0; b.Loop(); i++ {
-				must(b, s.Add(numbered(held+i, 1)))
+				kerneltest.Must(b, s.Add(numbered(held+i, 1)))
 			}
 		})
 	}

@@ -113,9 +113,10 @@ func (o *applyOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	// A damaged ban file must not stand between the operator and a new policy.
+	version := store.Version()
 	restored, err := bansToRestore(store, running)
 	if err != nil {
-		restored = nil
+		restored, version = nil, 0
 		warnf(cmd, "%v", err)
 	}
 	if !o.force {
@@ -129,7 +130,7 @@ func (o *applyOptions) run(cmd *cobra.Command) error {
 
 	sayf(cmd, "%s %s on %s", done, describePolicy(next), nameList(interfaces))
 	reportChange(cmd, before, next)
-	restoreBans(cmd, editor, restored)
+	restoreBans(cmd, editor, restored, version)
 	switch {
 	case o.confirm > 0:
 		warnf(cmd, "this rolls back in %s unless you run: weir confirm", render.Duration(time.Duration(o.confirm)))
@@ -150,15 +151,17 @@ func (o *applyOptions) change(editor *loader.Editor, next loader.Config) error {
 	return editor.Try(next, time.Duration(o.confirm))
 }
 
-// restoreBans gives the kernel the bans that a killed command saved and did not get to add.
-func restoreBans(cmd *cobra.Command, editor *loader.Editor, bans []loader.Ban) {
-	if len(bans) == 0 {
-		return
+// restoreBans gives the kernel the bans that a killed command saved and did not get to add. They
+// are what it lacked of that version of the store.
+func restoreBans(cmd *cobra.Command, editor *loader.Editor, bans []loader.Ban, version uint64) {
+	err := editor.Ban(bans...)
+	if err == nil {
+		err = editor.MarkBans(version)
 	}
-	count := render.Counted(len(bans), "saved ban", "saved bans")
-	if err := editor.Ban(bans...); err != nil {
+	switch count := render.Counted(len(bans), "saved ban", "saved bans"); {
+	case err != nil:
 		warnf(cmd, "cannot restore %s: %v", count, err)
-		return
+	case len(bans) > 0:
+		sayf(cmd, "restored %s that the kernel lacked", count)
 	}
-	sayf(cmd, "restored %s that the kernel lacked", count)
 }

@@ -83,7 +83,7 @@ func (o *attachOptions) run(cmd *cobra.Command, interfaces []string) error {
 		next.StateDir = dir
 	}
 	store := banstore.Store{Dir: next.StateDir}
-	change := policyChange{running: running, next: next}
+	change, version := policyChange{running: running, next: next}, store.Version()
 	if change.restored, err = bansToRestore(store, running); err != nil {
 		return err
 	}
@@ -104,6 +104,9 @@ func (o *attachOptions) run(cmd *cobra.Command, interfaces []string) error {
 	}
 
 	notes, err := editor.Attach(interfaces, mode, next, change.restored...)
+	if err == nil {
+		err = editor.MarkBans(version)
+	}
 	if err != nil {
 		return err
 	}

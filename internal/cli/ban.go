@@ -77,13 +77,17 @@ func (o *banOptions) run(cmd *cobra.Command, args []string) error {
 
 	// The store goes first: after a kill between the two, apply or attach adds what the kernel lacks.
 	bans := o.bans(prefixes)
-	if err := saveBans(store, bans); err != nil {
-		return err
-	}
-	if running != nil {
+	err = changeBans(editor, store, running, func() error {
+		if err := saveBans(store, bans); err != nil || running == nil {
+			return err
+		}
 		if err := editor.Ban(bans...); err != nil {
 			return errors.Join(err, unsaveBans(store, running, prefixes))
 		}
+		return nil
+	})
+	if err != nil {
+		return err
 	}
 	return o.report(cmd, store, running, prefixes)
 }

@@ -60,8 +60,29 @@ func saveBans(store banstore.Store, bans []loader.Ban) error {
 	return store.Add(saved)
 }
 
+// inStep reports whether the kernel is known to hold every saved ban, which spares comparing them.
+func inStep(store banstore.Store, running *loader.Limiter) bool {
+	if running == nil {
+		return false
+	}
+	mark, err := running.BanMark()
+	return err == nil && mark != 0 && mark == store.Version()
+}
+
+// changeBans runs a change of both the store and the kernel, after which they are in step if they were.
+func changeBans(editor *loader.Editor, store banstore.Store, running *loader.Limiter, change func() error) error {
+	wasInStep := inStep(store, running) || running != nil && store.Version() == 0
+	if err := change(); err != nil || !wasInStep {
+		return err
+	}
+	return editor.MarkBans(store.Version())
+}
+
 // bansToRestore returns the saved bans that the kernel lacks, or has with another end or reason.
 func bansToRestore(store banstore.Store, running *loader.Limiter) ([]loader.Ban, error) {
+	if inStep(store, running) {
+		return nil, nil
+	}
 	saved, err := loadSavedBans(store)
 	if err != nil || len(saved) == 0 || running == nil {
 		return saved, err

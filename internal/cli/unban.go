@@ -47,10 +47,13 @@ func runUnban(cmd *cobra.Command, args []string) error {
 	if running == nil {
 		return unbanSaved(cmd, store, prefixes)
 	}
-	if err := store.Remove(prefixes); err != nil {
+	var lifted []bool
+	err = changeBans(editor, store, running, func() (err error) {
+		if err = store.Remove(prefixes); err == nil {
+			lifted, err = editor.Unban(prefixes...)
+		}
 		return err
-	}
-	lifted, err := editor.Unban(prefixes...)
+	})
 	if err != nil {
 		return err
 	}

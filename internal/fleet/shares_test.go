@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 func atBothPaces(t *testing.T, limit string, test func(*testing.T, *simulation)) {
@@ -144,10 +146,10 @@ func TestANewLimitHoldsAtOnce(t *testing.T) {
 	s.restart(3, 1)
 	s.offer(1, time.Hour, 20000, 20000, 20000)
 	s.run(2 * time.Second)
-	check(t, s.kernel.Apply(fleetConfig(t, "{rate: 200/s}")))
+	kerneltest.Must(t, s.kernel.Apply(fleetConfig(t, "{rate: 200/s}")))
 	var err error
 	s.real, err = s.kernel.FleetBuckets()
-	check(t, err)
+	kerneltest.Must(t, err)
 	for _, h := range s.hosts {
 		h.use(h, s.real.Meters)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weir-xdp/weir/internal/fleet/fleettest"
 	"github.com/weir-xdp/weir/internal/frame"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/policy"
 	"github.com/weir-xdp/weir/pkg/stats"
@@ -56,17 +57,10 @@ type simulatedHost struct {
 	usage  map[loader.FleetSource]time.Duration
 }
 
-func check(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func fleetConfig(tb testing.TB, limit string) loader.Config {
 	tb.Helper()
 	p, _, err := policy.Parse("policy", []byte("rules: [{name: r, scope: fleet, per_source: "+limit+"}]"), policy.Options{})
-	check(tb, err)
+	kerneltest.Must(tb, err)
 	return loader.Config{Policy: p}
 }
 
@@ -75,15 +69,15 @@ func newSimulation(tb testing.TB, limit string) *simulation {
 	s := &simulation{tb: tb, interval: tick, redis: fleettest.StartRedis(tb), frames: map[netip.Addr][]byte{}}
 	var err error
 	s.kernel, err = loader.NewSimulator(fleetConfig(tb, limit))
-	check(tb, err)
+	kerneltest.Must(tb, err)
 	tb.Cleanup(s.kernel.Close)
 	s.real, err = s.kernel.FleetBuckets()
-	check(tb, err)
-	check(tb, s.real.Lease(1000*time.Hour))
+	kerneltest.Must(tb, err)
+	kerneltest.Must(tb, s.real.Lease(1000*time.Hour))
 	target, err := ParseTarget(Options{URL: "unix://" + s.redis.Socket, Name: "test"})
-	check(tb, err)
+	kerneltest.Must(tb, err)
 	client, err := Dial(tb.Context(), target)
-	check(tb, err)
+	kerneltest.Must(tb, err)
 	tb.Cleanup(client.Close)
 	s.store = client.bans.store
 	return s
@@ -165,7 +159,7 @@ func (s *simulation) judge() {
 	const clockSetter = math.MaxUint8 // the data path's clock moves only with packets
 	s.send(0, clockSetter, 1)
 	judgements, err := s.kernel.Run(nil, s.queue...)
-	check(s.tb, err)
+	kerneltest.Must(s.tb, err)
 	for i, judgement := range judgements[:len(judgements)-1] {
 		if s.sent[s.senders[i]]++; judgement.Verdict == stats.Passed {
 			s.passed[s.senders[i]]++
@@ -192,7 +186,7 @@ func (s *simulation) run(length time.Duration) {
 			if h.next <= s.now {
 				s.judge()
 				_, err := h.exchange(time.Unix(1.8e9, 0).Add(s.now + h.step))
-				check(s.tb, err)
+				kerneltest.Must(s.tb, err)
 				h.next += s.interval - jitter/2 + time.Duration(s.random.Int64N(int64(jitter)))
 			}
 		}

@@ -14,13 +14,6 @@ import (
 	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func TestCheck(t *testing.T) {
 	peers := []Peer{{netip.MustParseAddr("192.0.2.7"), SSH}, {netip.MustParseAddr("fe80::1"), Gateway}}
 	in := func(text string) func(netip.Addr) bool {
@@ -38,7 +31,7 @@ func TestCheck(t *testing.T) {
 	} {
 		err := Check(peers, c.change)
 		if c.want == "" {
-			must(t, err)
+			kerneltest.Must(t, err)
 		} else if !errors.Is(err, ErrLockOut) || !strings.Contains(err.Error(), c.want) || !strings.Contains(err.Error(), "--force") {
 			t.Errorf("got %v, want %q", err, c.want)
 		}
@@ -85,9 +78,9 @@ const resolvConf = "# nameserver 192.0.2.9\nnameserver 127.0.0.53\r\nnameserver\
 
 func TestResolvers(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "resolv.conf")
-	must(t, os.WriteFile(path, []byte(resolvConf), 0o600))
+	kerneltest.Must(t, os.WriteFile(path, []byte(resolvConf), 0o600))
 	addrs, err := resolvers([]string{path + ".absent", path})
-	must(t, err)
+	kerneltest.Must(t, err)
 	if got := fmt.Sprint(inRole("", addrs)); got != "[{192.0.2.1 } {fe80::1 } {192.0.2.2 }]" {
 		t.Errorf("got %s", got)
 	}
@@ -106,7 +99,7 @@ func TestPeers(t *testing.T) {
 	pair := kerneltest.Pair(t)
 	t.Setenv("SSH_CONNECTION", "2001:db8::7 50000 2001:db8::1 22")
 	var peers []Peer
-	must(t, pair.Host.Do(func() (err error) {
+	kerneltest.Must(t, pair.Host.Do(func() (err error) {
 		peers, err = Peers()
 		return err
 	}))

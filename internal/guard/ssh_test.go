@@ -19,16 +19,16 @@ import (
 func start(t *testing.T, cmd *exec.Cmd) (number int) {
 	t.Helper()
 	input, err := cmd.StdinPipe()
-	must(t, err)
+	kerneltest.Must(t, err)
 	output, err := cmd.StdoutPipe()
-	must(t, err)
-	must(t, cmd.Start())
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, cmd.Start())
 	t.Cleanup(func() {
 		_ = input.Close()
 		_ = cmd.Wait()
 	})
 	_, err = fmt.Fscan(output, &number)
-	must(t, err)
+	kerneltest.Must(t, err)
 	return number
 }
 
@@ -58,17 +58,17 @@ func TestClientInAnAncestorsEnvironment(t *testing.T) {
 func TestClientOfARealServer(t *testing.T) {
 	pair, key := kerneltest.Pair(t), filepath.Join(t.TempDir(), "key")
 	sshd, ssh := kerneltest.Program(t, "sshd"), kerneltest.Program(t, "ssh")
-	must(t, exec.CommandContext(t.Context(), "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).Run())
-	must(t, os.MkdirAll("/run/sshd", 0o755)) // sshd will not start without it
+	kerneltest.Must(t, exec.CommandContext(t.Context(), "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key).Run())
+	kerneltest.Must(t, os.MkdirAll("/run/sshd", 0o755)) // sshd will not start without it
 	server := pair.Host.Command(t.Context(), sshd, "-D", "-f", os.DevNull, "-h", key,
 		"-oAuthorizedKeysFile="+key+".pub", "-oStrictModes=no", "-oPidFile=none")
-	must(t, server.Start())
+	kerneltest.Must(t, server.Start())
 	t.Cleanup(func() { _ = server.Wait() })
 
 	// With exec, no process keeps SSH_CONNECTION, and only the server's socket tells.
 	for _, command := range []string{clearedShell, "exec " + clearedShell} {
 		for _, family := range [][2]netip.Addr{{pair.Host.IPv4, pair.Client.IPv4}, {pair.Host.IPv6, pair.Client.IPv6}} {
-			must(t, pair.Client.Do(func() error {
+			kerneltest.Must(t, pair.Client.Do(func() error {
 				login := exec.CommandContext(t.Context(), ssh, "-F", os.DevNull, "-i", key, "-oBatchMode=yes", "-oConnectionAttempts=10",
 					"-oIdentityAgent=none", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile="+os.DevNull, "root@"+family[0].String(), command)
 				wantClient(t, start(t, login), family[1])
@@ -86,15 +86,15 @@ func TestClientThatReattachedToTmux(t *testing.T) {
 		return cmd
 	}
 	output, err := tmux("192.0.2.7", "new-session", "-d", "-P", "-F", "#{pane_pid}", "sleep 30").Output()
-	must(t, err)
-	defer func() { must(t, tmux("", "kill-server").Run()) }()
+	kerneltest.Must(t, err)
+	defer func() { kerneltest.Must(t, tmux("", "kill-server").Run()) }()
 	pane, err := strconv.Atoi(strings.TrimSpace(string(output)))
-	must(t, err)
+	kerneltest.Must(t, err)
 
 	attached := tmux("192.0.2.8", "-C", "attach-session")
 	_, err = attached.StdinPipe()
-	must(t, err)
-	must(t, attached.Start())
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, attached.Start())
 	t.Cleanup(func() { _ = attached.Wait() })
 	wantClient(t, pane, netip.MustParseAddr("192.0.2.8"))
 }

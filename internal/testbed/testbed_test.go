@@ -18,13 +18,6 @@ import (
 	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // passAll attaches a native XDP program, which puts the veth's 256-entry rings in the path.
 func passAll(t *testing.T, host testbed.End) {
 	t.Helper()
@@ -32,12 +25,12 @@ func passAll(t *testing.T, host testbed.End) {
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Type: ebpf.XDP, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, xdpPass), asm.Return()},
 	})
-	check(t, err)
+	kerneltest.Must(t, err)
 	defer program.Close()
-	check(t, host.Do(func() error {
+	kerneltest.Must(t, host.Do(func() error {
 		attached, err := link.AttachXDP(link.XDPOptions{Program: program, Interface: host.Index, Flags: link.XDPDriverMode})
 		if err == nil {
-			t.Cleanup(func() { check(t, attached.Close()) })
+			t.Cleanup(func() { kerneltest.Must(t, attached.Close()) })
 		}
 		return err
 	}))
@@ -51,7 +44,7 @@ func TestEveryPacketSentArrivesAndIsCounted(t *testing.T) {
 			classes := []netip.Prefix{testbed.Forged4, testbed.Forged6, testbed.Regulars4}
 			received := kerneltest.Sink(t, pair.Host.Namespace, classes...)
 			before, err := pair.Arrived()
-			check(t, err)
+			kerneltest.Must(t, err)
 
 			const span = 300 * time.Millisecond
 			results := kerneltest.Run(t, pair,
@@ -60,14 +53,14 @@ func TestEveryPacketSentArrivesAndIsCounted(t *testing.T) {
 				testbed.Clients(testbed.Regulars4, 500, 4, span),
 				testbed.Stream{Count: 1000},
 			)
-			check(t, pair.Settle())
+			kerneltest.Must(t, pair.Settle())
 			for i, class := range append(classes, testbed.Others) {
 				if got, sent := received(class), results[i].Sent; got != sent || sent == 0 {
 					t.Errorf("%s: sent %d, received %d", class, sent, got)
 				}
 			}
 			after, err := pair.Arrived()
-			check(t, err)
+			kerneltest.Must(t, err)
 			if sent := testbed.Merge(results...).Sent; after-before != sent {
 				t.Errorf("sent %d, the device took %d", sent, after-before)
 			}
@@ -78,10 +71,10 @@ func TestEveryPacketSentArrivesAndIsCounted(t *testing.T) {
 func TestIdlePairIsSilent(t *testing.T) {
 	pair := kerneltest.Pair(t)
 	before, err := pair.Arrived()
-	check(t, err)
+	kerneltest.Must(t, err)
 	time.Sleep(1200 * time.Millisecond) // past the default timers of MLD and address detection
 	after, err := pair.Arrived()
-	check(t, err)
+	kerneltest.Must(t, err)
 	if after != before {
 		t.Errorf("%d packets arrived", after-before)
 	}
@@ -103,7 +96,7 @@ func TestHostAnswersEveryKindOfFrameFromAnySource(t *testing.T) {
 	} {
 		answers := func() uint64 {
 			client, err := pair.Client.Link()
-			check(t, err)
+			kerneltest.Must(t, err)
 			return client.Attrs().Statistics.RxPackets
 		}
 		before := answers()
@@ -137,12 +130,12 @@ func TestStreamsAreBounded(t *testing.T) {
 func TestCommandRunsInsideAndCallerStaysOutside(t *testing.T) {
 	pair := kerneltest.Pair(t)
 	out, err := pair.Host.Command(t.Context(), kerneltest.Program(t, "cat"), "/proc/net/dev").Output()
-	check(t, err)
+	kerneltest.Must(t, err)
 	if !strings.Contains(string(out), pair.Host.Name) {
 		t.Errorf("the program saw:\n%s", out)
 	}
 	own, err := os.ReadFile("/proc/thread-self/net/dev")
-	check(t, err)
+	kerneltest.Must(t, err)
 	if strings.Contains(string(own), pair.Host.Name) {
 		t.Error("the caller is still in the namespace")
 	}

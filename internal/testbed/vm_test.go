@@ -18,7 +18,7 @@ func TestVirtioCardsCarryTrafficForEachTestInTurn(t *testing.T) {
 		kerneltest.Run(t, pair,
 			testbed.Stream{Rate: 1000, Count: 200},
 			testbed.Stream{Rate: 1000, Count: 100, Sources: testbed.Scatter(testbed.Forged6)})
-		check(t, pair.Settle())
+		kerneltest.Must(t, pair.Settle())
 		if v4, v6 := received(testbed.Others), received(testbed.Forged6); v4 != 200 || v6 != 100 {
 			t.Errorf("received %d of 200 IPv4 packets and %d of 100 IPv6 packets", v4, v6)
 		}

@@ -164,6 +164,7 @@ type WeirControl struct {
 	CaptureBytes    uint32
 	CaptureCost     uint64
 	BanRevision     uint64
+	BanMark         uint64
 	Pace            [2]uint64
 	ReplyPort       [1024]uint32
 }

@@ -16,9 +16,13 @@ import (
 
 // Bans returns the operator's bans that are in force, in order of address.
 func (l *Limiter) Bans() ([]Ban, error) {
-	var bans []Ban
 	now, reasons := l.now(), map[uint64]string{}
-	err := eachEntry(l.maps[xdp.WeirMapBans], func(keys []xdp.WeirBanKey, values []xdp.WeirBan) error {
+	count, err := countBans(l.maps, now)
+	if err != nil {
+		return nil, err
+	}
+	bans := slices.Grow([]Ban(nil), count)
+	err = eachEntry(l.maps[xdp.WeirMapBans], func(keys []xdp.WeirBanKey, values []xdp.WeirBan) error {
 		for i := range keys {
 			if values[i].Until > xdp.Word(now.kernel) {
 				bans = append(bans, l.describeBan(&keys[i], &values[i], reasons))
@@ -28,6 +32,16 @@ func (l *Limiter) Bans() ([]Ban, error) {
 	})
 	sortBans(bans)
 	return bans, err
+}
+
+// BanMark returns a number that the limiter keeps for its caller, such as the version of a file of
+// bans that it is known to hold. It starts as 0.
+func (l *Limiter) BanMark() (mark uint64, err error) {
+	err = l.maps.withControl(func(control *xdp.WeirControl) error {
+		mark = control.BanMark
+		return nil
+	})
+	return mark, err
 }
 
 func sortBans(bans []Ban) {

@@ -58,6 +58,18 @@ func (e *Editor) Unban(prefixes ...netip.Prefix) (lifted []bool, err error) {
 	return running.unban(prefixes)
 }
 
+// MarkBans sets [Limiter.BanMark].
+func (e *Editor) MarkBans(mark uint64) error {
+	running, err := e.Running()
+	if err != nil {
+		return err
+	}
+	return running.maps.withControl(func(control *xdp.WeirControl) error {
+		control.BanMark = mark
+		return nil
+	})
+}
+
 func keyOfBan(prefix netip.Prefix) xdp.WeirBanKey {
 	address, _ := xdp.AddressOf(prefix.Masked().Addr())
 	key := xdp.WeirBanKey{Address: address, Length: uint32(prefix.Bits())}

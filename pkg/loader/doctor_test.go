@@ -2,9 +2,9 @@ package loader_test
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"runtime"
-	"slices"
 	"strings"
 	"testing"
 
@@ -106,7 +106,7 @@ func TestDiagnoseGivesACommandThatAllowsNativeMode(t *testing.T) {
 	}
 }
 
-func TestGatewaysAndLocalAddresses(t *testing.T) {
+func TestGateways(t *testing.T) {
 	namespace := kerneltest.Namespace(t)
 	runScript(t, namespace, `ip link add name a type veth peer name b
 		ip link set dev a addrgenmode none up
@@ -118,18 +118,12 @@ func TestGatewaysAndLocalAddresses(t *testing.T) {
 		ip route add 10.2.0.0/16 via 10.0.0.2 table 7
 		ip route add 10.3.0.0/16 via inet6 fd00::3
 		ip -6 route add default nexthop via fd00::1 nexthop via fe80::1 dev a`)
-	for want, list := range map[string]func() ([]netip.Addr, error){
-		"10.0.0.1 10.0.0.2 fd00::1 fd00::3 fe80::1": loader.Gateways,
-		"10.0.0.9 127.0.0.1 ::1 fd00::9":            loader.LocalAddresses,
-	} {
-		var got []netip.Addr
-		err := namespace.Do(func() (err error) {
-			got, err = list()
-			return err
-		})
-		same := slices.EqualFunc(got, strings.Fields(want), func(a netip.Addr, s string) bool { return a.String() == s })
-		if err != nil || !same {
-			t.Errorf("got %v, %v; want %s", got, err, want)
-		}
+	var got []netip.Addr
+	err := namespace.Do(func() (err error) {
+		got, err = loader.Gateways()
+		return err
+	})
+	if want := "[10.0.0.1 10.0.0.2 fd00::1 fd00::3 fe80::1]"; err != nil || fmt.Sprint(got) != want {
+		t.Errorf("got %v, %v; want %s", got, err, want)
 	}
 }

@@ -42,20 +42,6 @@ func Gateways() ([]netip.Addr, error) {
 	})
 }
 
-// LocalAddresses returns the addresses of all interfaces of the calling
-// thread's network namespace, sorted. It needs no privileges.
-func LocalAddresses() ([]netip.Addr, error) {
-	addresses, err := hook.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list addresses: %w", err)
-	}
-	seen := addressSet{}
-	for _, address := range addresses {
-		seen.add(address.IP)
-	}
-	return seen.sorted(), nil
-}
-
 type addressSet map[netip.Addr]struct{}
 
 func (s addressSet) add(ip net.IP) {

@@ -66,6 +66,8 @@ func ReadList(r io.Reader, name string, options ListOptions, add func(Range)) (i
 	return list.entries, nil
 }
 
+var leadingComments = regexp.MustCompile(`^(\s*(#|//|;)[^\r\n]*\r?\n)*`)
+
 // listReader holds what the text and JSON readers share: the checks on each entry, and the results.
 type listReader struct {
 	ListOptions
@@ -86,14 +88,17 @@ func (l *listReader) read(r io.Reader) {
 		}
 	}
 	limited := &io.LimitedReader{R: r, N: MaxListSize + 1}
-	input := bufio.NewReader(decoded(limited))
+	input := bufio.NewReaderSize(decoded(limited), maxLineLength)
 	head, _ := input.Peek(input.Size()) // The readers below meet the same error.
-	switch head = bytes.TrimSpace(head); {
+	comments := leadingComments.Find(head)
+	switch head = bytes.TrimSpace(head[len(comments):]); {
 	case bytes.HasPrefix(head, []byte("<")):
 		// An error page often shows the address of whoever asked for it.
 		l.stop(0, errors.New("this is HTML or XML, not a list of addresses; check the download"))
 	case jsonStart.Match(head):
-		l.readJSON(input)
+		lines := bytes.Count(comments, []byte("\n"))
+		_, _ = input.Discard(len(comments)) // they are in the buffer
+		l.readJSON(input, lines)
 	case len(l.Where) > 0:
 		l.stop(0, errors.New("where selects from JSON, and this file is text; remove where"))
 	default:

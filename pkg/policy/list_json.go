@@ -52,12 +52,12 @@ type pendingEntry struct {
 	met   uint16
 }
 
-func (l *listReader) readJSON(r io.Reader) {
+func (l *listReader) readJSON(r io.Reader, linesBefore int) {
 	if len(l.Where) > maxWhere {
 		l.stop(0, fmt.Errorf("where has more than %d fields; remove some", maxWhere))
 		return
 	}
-	j := &jsonReader{listReader: l, input: r, levels: []jsonLevel{{}}}
+	j := &jsonReader{listReader: l, input: r, lines: linesBefore, levels: []jsonLevel{{}}}
 	for key, value := range l.Where {
 		j.conditions = append(j.conditions, [2]string{key, value})
 	}

@@ -29,8 +29,8 @@ func TestAttachSaysWhichPolicyItChose(t *testing.T) {
 	h.expectThrough(visitor, 3)
 
 	h.Must("detach")
-	check(t, os.Remove(path))
-	check(t, os.Symlink("gone.yaml", path))
+	kerneltest.Must(t, os.Remove(path))
+	kerneltest.Must(t, os.Symlink("gone.yaml", path))
 	expect(t, h.Run("attach", "host0"), 1, "cannot read the policy")
 }
 
@@ -107,7 +107,7 @@ func TestListsLoadWholeOrNotAtAll(t *testing.T) {
 	h.expectThrough("45.1.2.3", 0)
 	h.expectThrough(gateway, 10)
 
-	rewrite := func(text string) { check(t, os.WriteFile(list, []byte(text), 0o644)) }
+	rewrite := func(text string) { kerneltest.Must(t, os.WriteFile(list, []byte(text), 0o644)) }
 	rewrite("45.1.3.0/24\n45.1.4.0/2\n")
 	expect(t, h.Run("apply", "-f", path), 1, list+":2", "--force")
 	h.expectThrough("45.1.2.3", 0)
@@ -119,8 +119,8 @@ func TestListsLoadWholeOrNotAtAll(t *testing.T) {
 	expect(t, h.Run("apply", "-f", path), 0, "deny "+list+": 3 -> 1 entry")
 
 	// The kernel holds all that the later commands need.
-	check(t, os.Remove(list))
-	check(t, os.Remove(path))
+	kerneltest.Must(t, os.Remove(list))
+	kerneltest.Must(t, os.Remove(path))
 	h.Must("attach", "host0")
 	h.expectThrough("45.1.3.3", 0)
 	holds(t, h.Must("status").Stdout, "1 denied")
@@ -146,7 +146,7 @@ func TestEmergencyExitWorksInEachMode(t *testing.T) {
 
 func TestFallbackIsVisible(t *testing.T) {
 	h := newHost(t)
-	check(t, h.pair.Host.Netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br0"}}))
+	kerneltest.Must(t, h.pair.Host.Netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "br0"}}))
 	expect(t, h.Run("attach", "br0", "--mode", "native", "-f", h.file(passAll)), 1, "br0", "native")
 	expect(t, h.Run("attach", "br0", "-f", h.file(passAll)), 0, "warning: br0", "slower")
 }

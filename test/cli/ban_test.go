@@ -74,11 +74,11 @@ func TestApplyAddsABanThatWasOnlySaved(t *testing.T) {
 	dir := t.TempDir()
 	h := attachedHost(t, passAll, "--state-dir", dir)
 	h.Must("ban", visitor, "--for", "1h")
-	check(t, banstore.Store{Dir: dir}.Add([]banstore.Ban{{Prefix: netip.MustParsePrefix(attacker + "/32"), Since: time.Now()}}))
+	kerneltest.Must(t, banstore.Store{Dir: dir}.Add([]banstore.Ban{{Prefix: netip.MustParsePrefix(attacker + "/32"), Since: time.Now()}}))
 	expect(t, h.Run("apply", "-f", h.file(passAll)), 0, "restored 1 saved ban")
 	h.expectThrough(attacker, 0)
 
-	check(t, os.WriteFile(filepath.Join(dir, "bans"), []byte("not a journal, but long enough to have a header"), 0o600))
+	kerneltest.Must(t, os.WriteFile(filepath.Join(dir, "bans"), []byte("not a journal, but long enough to have a header"), 0o600))
 	expect(t, h.Run("ban", "192.0.2.1"), 1, "damaged")
 	h.expectThrough("192.0.2.1", 10)
 	expect(t, h.Run("apply", "-f", h.file(passAll)), 0, "damaged")
@@ -103,13 +103,13 @@ func TestBanExpires(t *testing.T) {
 	h.Must("ban", attacker)
 	h.expectThrough(attacker, 0)
 	h.Must("ban", attacker, "--for", "1s")
-	eventually(t, "the ban ends", func() bool { return len(h.bans()) == 0 })
+	kerneltest.Eventually(t, "the ban ends", func() bool { return len(h.bans()) == 0 })
 	h.expectThrough(attacker, 10)
 }
 
 func TestBansListsAutomaticOnes(t *testing.T) {
 	h := attachedHost(t, "rules: [{name: strict, per_source: {rate: 10/s}, ban: {after: 1s, for: 1h}}]\n"+smallTables)
-	eventually(t, "the flooder is banned", func() bool {
+	kerneltest.Eventually(t, "the flooder is banned", func() bool {
 		kerneltest.Run(t, h.pair, testbed.Stream{Frame: frame.Spec{Src: netip.MustParseAddr(attacker)}, Rate: 2000, Duration: 1500 * time.Millisecond})
 		return len(h.bans()) == 1
 	})
@@ -155,7 +155,7 @@ func TestUsersTextStaysText(t *testing.T) {
 	const nasty = "a\"'$(x)\nb\x1b[2J\u202e"
 	h := newHost(t)
 	path := filepath.Join(t.TempDir(), nasty)
-	check(t, os.WriteFile(path, fmt.Appendf(nil, "rules: [{name: %q, per_source: {rate: 1/hour}}]\n%s", nasty, smallTables), 0o644))
+	kerneltest.Must(t, os.WriteFile(path, fmt.Appendf(nil, "rules: [{name: %q, per_source: {rate: 1/hour}}]\n%s", nasty, smallTables), 0o644))
 	var all string
 	for _, args := range [][]string{
 		{"attach", "host0", "-f", path, "--state-dir", path + ".d"},

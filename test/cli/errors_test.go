@@ -119,11 +119,11 @@ func TestAnotherToolsProgramIsLeftAlone(t *testing.T) {
 	other, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Name: "other_tool", Type: ebpf.XDP, License: "MIT", Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, xdpPass), asm.Return()},
 	})
-	check(t, err)
+	kerneltest.Must(t, err)
 	defer other.Close()
 	link, err := h.pair.Host.Link()
-	check(t, err)
-	check(t, h.pair.Host.Do(func() error { return netlink.LinkSetXdpFd(link, other.FD()) }))
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, h.pair.Host.Do(func() error { return netlink.LinkSetXdpFd(link, other.FD()) }))
 	before := h.fingerprint()
 
 	expect(t, h.Run("attach", "host0", "--mode", "native"), 1, "other_tool", "--mode tc")
@@ -142,20 +142,20 @@ func TestAnotherToolsProgramIsLeftAlone(t *testing.T) {
 // mapsOnHost0 opens the maps of host0's XDP program, by name.
 func mapsOnHost0(h *host) map[string]*ebpf.Map {
 	link, err := h.pair.Host.Link()
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 	program, err := ebpf.NewProgramFromID(ebpf.ProgramID(link.Attrs().Xdp.ProgId))
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 	defer program.Close()
 	info, err := program.Info()
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 	ids, _ := info.MapIDs()
 	maps := map[string]*ebpf.Map{}
 	for _, id := range ids {
 		m, err := ebpf.NewMapFromID(id)
-		check(h.t, err)
+		kerneltest.Must(h.t, err)
 		h.t.Cleanup(func() { m.Close() })
 		about, err := m.Info()
-		check(h.t, err)
+		kerneltest.Must(h.t, err)
 		maps[about.Name] = m
 	}
 	return maps
@@ -167,10 +167,10 @@ func TestNewerStateFormatSaysSoAndCanBeDetached(t *testing.T) {
 	h.Must("attach", "host0", "host1", "-f", h.file(burstOf(3)))
 	manifest := mapsOnHost0(h)["weir_manifest"]
 	page, err := manifest.LookupBytes(uint32(0))
-	check(t, err)
+	kerneltest.Must(t, err)
 	newer := binary.LittleEndian.Uint32(page) + 1
 	binary.LittleEndian.PutUint32(page, newer)
-	check(t, manifest.Put(uint32(0), page))
+	kerneltest.Must(t, manifest.Put(uint32(0), page))
 
 	for _, line := range []string{"status", "show", "bans", "confirm", "attach host0", "apply --rate 5/s", "ban " + attacker, "unban " + attacker} {
 		expect(t, h.Run(strings.Fields(line)...), 1, "newer weir", fmt.Sprint("state format ", newer), "weir detach")

@@ -15,7 +15,7 @@ func TestFail2banAction(t *testing.T) {
 	server, client := kerneltest.Program(t, "fail2ban-server"), kerneltest.Program(t, "fail2ban-client")
 	h, dir := attachedHost(t, passAll), t.TempDir()
 	action, err := os.ReadFile("../../packaging/fail2ban/weir.conf")
-	check(t, err)
+	kerneltest.Must(t, err)
 	for name, text := range map[string]string{
 		"action.d/weir.conf":  string(action),
 		"filter.d/login.conf": "[Definition]\nfailregex = bad password from <ADDR>$\ndatepattern = {NONE}\n",
@@ -39,11 +39,11 @@ bantime = -1
 `, dir, weirtest.Binary(t)),
 	} {
 		path := filepath.Join(dir, name)
-		check(t, os.MkdirAll(filepath.Dir(path), 0o755))
-		check(t, os.WriteFile(path, []byte(text), 0o644))
+		kerneltest.Must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		kerneltest.Must(t, os.WriteFile(path, []byte(text), 0o644))
 	}
 	daemon := h.Program(server, "-c", dir, "-f", "start")
-	check(t, daemon.Start())
+	kerneltest.Must(t, daemon.Start())
 	t.Cleanup(func() {
 		_ = daemon.Wait() // the end of the test kills it
 		if log, _ := os.ReadFile(filepath.Join(dir, "log")); t.Failed() {
@@ -53,12 +53,12 @@ bantime = -1
 	ask := func(args ...string) weirtest.Result {
 		return h.Finish(h.Program(client, append([]string{"-c", dir}, args...)...))
 	}
-	eventually(t, "fail2ban has started", func() bool { return ask("status", "forever").Status == 0 })
+	kerneltest.Eventually(t, "fail2ban has started", func() bool { return ask("status", "forever").Status == 0 })
 
 	failure := "bad password from " + attacker + "\n"
-	check(t, os.WriteFile(filepath.Join(dir, "auth.log"), []byte(failure+failure+failure), 0o644))
+	kerneltest.Must(t, os.WriteFile(filepath.Join(dir, "auth.log"), []byte(failure+failure+failure), 0o644))
 	expect(t, ask("set", "forever", "banip", "2001:db8::7"), 0)
-	eventually(t, "both are banned", func() bool { return len(h.bans()) == 2 })
+	kerneltest.Eventually(t, "both are banned", func() bool { return len(h.bans()) == 2 })
 	h.expectThrough(attacker, 0)
 	h.expectThrough("2001:db8::7", 0)
 	bans := h.bans()
@@ -67,6 +67,6 @@ bantime = -1
 	}
 
 	expect(t, ask("unban", attacker), 0)
-	eventually(t, "one is unbanned", func() bool { return len(h.bans()) == 1 })
+	kerneltest.Eventually(t, "one is unbanned", func() bool { return len(h.bans()) == 1 })
 	h.expectThrough(attacker, 10)
 }

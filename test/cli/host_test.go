@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/weir-xdp/weir/internal/frame"
 	"github.com/weir-xdp/weir/internal/testbed"
@@ -53,13 +52,13 @@ func attachedHost(t *testing.T, policy string, flags ...string) *host {
 func (h *host) file(text string) string { return weirtest.File(h.t, "policy.yaml", text) }
 
 func (h *host) configure(name, text string) {
-	check(h.t, os.WriteFile(filepath.Join(h.ConfigDir, name), []byte(text), 0o644))
+	kerneltest.Must(h.t, os.WriteFile(filepath.Join(h.ConfigDir, name), []byte(text), 0o644))
 }
 
 // addInterface gives the host host1.
 func (h *host) addInterface() {
 	_, err := testbed.Connect(h.pair.Host.Namespace, kerneltest.Namespace(h.t), 1, testbed.PairOptions{})
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 }
 
 func (h *host) shell(script string) weirtest.Result {
@@ -74,7 +73,7 @@ func (h *host) expectThrough(source string, want uint64) {
 	h.t.Helper()
 	before := h.received(testbed.Others)
 	kerneltest.Run(h.t, h.pair, testbed.Stream{Frame: frame.Spec{Src: netip.MustParseAddr(source)}, Count: 10})
-	check(h.t, h.pair.Settle())
+	kerneltest.Must(h.t, h.pair.Settle())
 	if got := h.received(testbed.Others) - before; got != want {
 		h.t.Errorf("%d of 10 packets from %s got through, want %d", got, source, want)
 	}
@@ -91,16 +90,9 @@ func (h *host) bans(flags ...string) []loader.Ban {
 func (h *host) fingerprint() string {
 	h.t.Helper()
 	link, err := h.pair.Host.Link()
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 	status := h.Status()
 	return fmt.Sprint(link.Attrs().Xdp, status.Interfaces, status.Revision, status.Bans)
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // expect checks a command's exit status, and that its messages hold each phrase.
@@ -126,15 +118,6 @@ func lacks(t *testing.T, text string, phrases ...string) {
 	for _, phrase := range phrases {
 		if strings.Contains(text, phrase) {
 			t.Errorf("do not want %q in:\n%s", phrase, text)
-		}
-	}
-}
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(50 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
 		}
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/cilium/ebpf"
 
 	"github.com/weir-xdp/weir/internal/banstore"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/pkg/loader"
 )
 
@@ -58,7 +59,7 @@ func (c *churn) finish(acknowledged []string) {
 	c.Must(c.attach("native")...)
 	c.expectThrough("192.0.2.200", 3)
 	saved, err := banstore.Store{Dir: c.stateDir}.Load()
-	check(c.t, err)
+	kerneltest.Must(c.t, err)
 	held := c.bans()
 	if len(saved) != len(held) {
 		c.t.Errorf("%d bans are saved and %d in force", len(saved), len(held))
@@ -74,7 +75,7 @@ func (c *churn) finish(acknowledged []string) {
 
 	c.Must("detach")
 	c.expectThrough("192.0.2.200", 10)
-	eventually(c.t, "no BPF object of this test is left", func() bool { return c.markedMaps() == 0 })
+	kerneltest.Eventually(c.t, "no BPF object of this test is left", func() bool { return c.markedMaps() == 0 })
 	lacks(c.t, c.shell("ip link; tc filter show dev host0 ingress; tc filter show dev host1 ingress").Stdout, "xdp", "bpf")
 }
 
@@ -90,7 +91,7 @@ func (c *churn) markedMaps() (count int) {
 				count++
 			}
 		}
-		check(c.t, m.Close())
+		kerneltest.Must(c.t, m.Close())
 	}
 	return count
 }
@@ -116,7 +117,7 @@ func TestKilledAtRandomMoments(t *testing.T) {
 		var output bytes.Buffer
 		cmd, began := c.Command(args...), time.Now()
 		cmd.Stderr = &output
-		check(t, cmd.Start())
+		kerneltest.Must(t, cmd.Start())
 		if window := windows[verb]; window > 0 {
 			defer time.AfterFunc(window/4+time.Duration(random.Int64N(int64(window))), func() { _ = cmd.Process.Kill() }).Stop()
 		}
@@ -180,9 +181,9 @@ func TestKilledApplyLeavesNoTrialUnwatched(t *testing.T) {
 		for _, pid := range watchers(h) {
 			_ = syscall.Kill(pid, syscall.SIGKILL) // it may have ended by itself
 		}
-		eventually(t, "the earlier watchers have gone", func() bool { return len(watchers(h)) == 0 })
+		kerneltest.Eventually(t, "the earlier watchers have gone", func() bool { return len(watchers(h)) == 0 })
 		cmd := h.Command(trial...)
-		check(t, cmd.Start())
+		kerneltest.Must(t, cmd.Start())
 		time.Sleep(whole * time.Duration(step+3) / steps)
 		_ = cmd.Process.Kill() // it may have finished
 		_ = cmd.Wait()
@@ -201,11 +202,11 @@ func TestInterruptEndsTheDemo(t *testing.T) {
 	cmd := h.Command("demo")
 	cmd.Stderr = &messages
 	output, err := cmd.StdoutPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, cmd.Start())
 	_, err = output.Read(make([]byte, 1))
-	check(t, err)
-	check(t, cmd.Process.Signal(syscall.SIGINT))
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, cmd.Process.Signal(syscall.SIGINT))
 	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 1 || h.fingerprint() != before {
 		t.Errorf("the demo ended with %v, and the state is %s", err, h.fingerprint())
 	}
@@ -216,11 +217,11 @@ func TestInterruptEndsACommandThatWaitsForInput(t *testing.T) {
 	h := attachedHost(t, passAll)
 	cmd := h.Command("ban", "-")
 	input, err := cmd.StdinPipe()
-	check(t, err)
-	check(t, cmd.Start())
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, cmd.Start())
 	_, err = input.Write([]byte(addresses(20_000))) // more than a pipe holds, so weir is reading
-	check(t, err)
-	check(t, cmd.Process.Signal(syscall.SIGTERM))
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, cmd.Process.Signal(syscall.SIGTERM))
 	defer time.AfterFunc(20*time.Second, func() { _ = input.Close() }).Stop()
 	if err := cmd.Wait(); err == nil || h.Status().Bans != 0 {
 		t.Errorf("ban ended with %v, and left %d bans", err, h.Status().Bans)

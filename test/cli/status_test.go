@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weir-xdp/weir/internal/testbed"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/pkg/stats"
 )
 
@@ -41,7 +42,7 @@ func flood(h *host, sources testbed.Sources) (stop func()) {
 		defer close(done)
 		_, _ = h.pair.Run(ctx, testbed.Stream{Sources: sources, Rate: 20_000, Duration: time.Minute, Progress: sent}) // it ends by cancellation
 	}()
-	eventually(h.t, "the flood is under way", func() bool { return sent.Load() > 12_000 })
+	kerneltest.Eventually(h.t, "the flood is under way", func() bool { return sent.Load() > 12_000 })
 	return func() { cancel(); <-done }
 }
 
@@ -110,8 +111,8 @@ func TestColourOnlyOnATerminal(t *testing.T) {
 		outer, inner := openTerminal(t)
 		cmd := h.Command("status", "--sample", "0")
 		cmd.Stdout, cmd.Env = inner, append(cmd.Env, "TERM=xterm", variable)
-		check(t, cmd.Run())
-		check(t, inner.Close())
+		kerneltest.Must(t, cmd.Run())
+		kerneltest.Must(t, inner.Close())
 		screen, _ := io.ReadAll(outer) // a terminal ends with EIO
 		if holds(t, string(screen), "limiting"); strings.Contains(string(screen), "\x1b[0m") != want {
 			t.Errorf("with %s: %q", variable, screen)

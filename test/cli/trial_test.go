@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/test/weirtest"
 )
 
@@ -21,9 +22,9 @@ const denyVisitor = "deny: [" + visitor + "]\n" + passAll
 // watchers returns the processes that apply --confirm has started in the host's namespace.
 func watchers(h *host) []int {
 	var namespace unix.Stat_t
-	check(h.t, unix.Fstat(h.pair.Host.FD(), &namespace))
+	kerneltest.Must(h.t, unix.Fstat(h.pair.Host.FD(), &namespace))
 	all, err := procfs.AllProcs()
-	check(h.t, err)
+	kerneltest.Must(h.t, err)
 	var pids []int
 	for _, process := range all {
 		var theirs unix.Stat_t
@@ -43,12 +44,12 @@ func signalWatcher(h *host, signal syscall.Signal) {
 	if len(pids) != 1 {
 		h.t.Fatalf("the watchers are %v, want one", pids)
 	}
-	check(h.t, syscall.Kill(pids[0], signal))
+	kerneltest.Must(h.t, syscall.Kill(pids[0], signal))
 }
 
 func awaitEndOfTrial(h *host) {
 	h.t.Helper()
-	eventually(h.t, "the trial and its watcher have ended", func() bool { return h.Status().ConfirmBy.IsZero() && len(watchers(h)) == 0 })
+	kerneltest.Eventually(h.t, "the trial and its watcher have ended", func() bool { return h.Status().ConfirmBy.IsZero() && len(watchers(h)) == 0 })
 }
 
 func TestConfirmKeepsThePolicy(t *testing.T) {
@@ -67,13 +68,13 @@ func TestConfirmKeepsThePolicy(t *testing.T) {
 func openTerminal(t *testing.T) (outer, inner *os.File) {
 	t.Helper()
 	outer, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
-	check(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { outer.Close() })
-	check(t, unix.IoctlSetPointerInt(int(outer.Fd()), unix.TIOCSPTLCK, 0))
+	kerneltest.Must(t, unix.IoctlSetPointerInt(int(outer.Fd()), unix.TIOCSPTLCK, 0))
 	number, err := unix.IoctlGetInt(int(outer.Fd()), unix.TIOCGPTN)
-	check(t, err)
+	kerneltest.Must(t, err)
 	inner, err = os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
-	check(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { inner.Close() })
 	return outer, inner
 }
@@ -81,19 +82,19 @@ func openTerminal(t *testing.T) (outer, inner *os.File) {
 func TestRollBackAfterTheTerminalHasGone(t *testing.T) {
 	path := weirtest.File(t, "old.txt", "45.1.2.3\n")
 	h := attachedHost(t, "deny: [{file: "+path+"}]\n"+passAll)
-	check(t, os.Remove(path)) // the way back needs no file
+	kerneltest.Must(t, os.Remove(path)) // the way back needs no file
 
 	outer, inner := openTerminal(t)
 	login := h.Program("sh", "-c", `"$0" apply -f "$1" --confirm 2s; echo finished; sleep 60`, weirtest.Binary(t), h.file(denyVisitor))
 	login.Stdin, login.Stdout, login.Stderr = inner, inner, inner
 	login.SysProcAttr.Setsid, login.SysProcAttr.Setctty = true, true
-	check(t, login.Start())
+	kerneltest.Must(t, login.Start())
 	var screen string
 	for lines := bufio.NewScanner(outer); !strings.Contains(screen, "finished") && lines.Scan(); {
 		screen += lines.Text() + "\n"
 	}
 	holds(t, screen, "rolls back in 2s")
-	check(t, outer.Close())
+	kerneltest.Must(t, outer.Close())
 	_ = syscall.Kill(-login.Process.Pid, syscall.SIGKILL) // the hangup may have ended them all
 	_ = login.Wait()                                      // it was killed
 
@@ -117,7 +118,7 @@ func TestAttachDuringATrialStartsItsOwnWatcher(t *testing.T) {
 	h := attachedHost(t, passAll)
 	h.Must("apply", "-f", h.file(denyVisitor), "--confirm", "1h")
 	signalWatcher(h, syscall.SIGKILL)
-	eventually(t, "the watcher has gone", func() bool { return len(watchers(h)) == 0 })
+	kerneltest.Eventually(t, "the watcher has gone", func() bool { return len(watchers(h)) == 0 })
 	h.Must("attach", "host0")
 	signalWatcher(h, syscall.SIGTERM)
 	awaitEndOfTrial(h)

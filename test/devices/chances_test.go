@@ -35,7 +35,7 @@ rules:
 		pair := kerneltest.Pair(t)
 		host, client := pair.Host.Namespace, pair.Client.Namespace
 		inside, err := testbed.Connect(kerneltest.Namespace(t), host, 1, testbed.PairOptions{})
-		rig.Must(t, errors.Join(err, host.Sysctl("ipv4/conf/host0/forwarding", "1"), host.Sysctl("ipv4/conf/client1/forwarding", "1")))
+		kerneltest.Must(t, errors.Join(err, host.Sysctl("ipv4/conf/host0/forwarding", "1"), host.Sysctl("ipv4/conf/client1/forwarding", "1")))
 		rig.Run(t, host, "nft", "table ip nat { chain out { type nat hook postrouting priority srcnat; oifname host0 masquerade; }; }")
 		limiter := rig.Protect(t, pair, mode, text)
 
@@ -52,7 +52,7 @@ rules:
 			t.Run(fmt.Sprint(i, " ", c.reason), func(t *testing.T) {
 				before := limiter.Packets(c.reason)
 				near, far, err := rig.Connect(c.from, c.server, netip.AddrPortFrom(c.to, uint16(80+i)))
-				rig.Must(t, err)
+				kerneltest.Must(t, err)
 				defer near.Close()
 				defer far.Close()
 				if c.from == client {
@@ -61,7 +61,7 @@ rules:
 				_, writeErr := far.Write([]byte{1})
 				deadlineErr := near.SetReadDeadline(time.Now().Add(rig.Patience))
 				_, readErr := near.Read(make([]byte, 1))
-				rig.Must(t, errors.Join(writeErr, deadlineErr, readErr))
+				kerneltest.Must(t, errors.Join(writeErr, deadlineErr, readErr))
 				if limiter.Packets(c.reason) == before {
 					t.Errorf("nothing passed as %s: %+v", c.reason, limiter.Rule("all").Outcomes)
 				}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weir-xdp/weir/internal/frame"
 	"github.com/weir-xdp/weir/internal/testbed"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/pkg/loader"
 	"github.com/weir-xdp/weir/pkg/stats"
 	"github.com/weir-xdp/weir/test/rig"
@@ -87,7 +88,7 @@ func wantCounted(t *testing.T, limiter *rig.Limiter, want stats.Totals) {
 // frames returns a send function for a path that begins at the pair's client.
 func frames(t *testing.T, pair *testbed.Pair, spec frame.Spec, wrap ...func([]byte) []byte) func(netip.Addr) int {
 	sender, err := pair.Client.NewSender(pair.Client.Name)
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(sender.Close)
 	return func(from netip.Addr) int {
 		spec.Src = from
@@ -96,7 +97,7 @@ func frames(t *testing.T, pair *testbed.Pair, spec frame.Spec, wrap ...func([]by
 			bytes = f(bytes)
 		}
 		_, err := sender.Send(bytes)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		return len(bytes)
 	}
 }
@@ -113,12 +114,12 @@ func ip(t *testing.T, namespace *testbed.Namespace, commands ...string) {
 func raise(t *testing.T, namespace *testbed.Namespace, device string, addresses ...netip.Addr) {
 	t.Helper()
 	for _, name := range []string{"all", device} {
-		rig.Must(t, namespace.Sysctl("ipv4/conf/"+name+"/rp_filter", "0"))
+		kerneltest.Must(t, namespace.Sysctl("ipv4/conf/"+name+"/rp_filter", "0"))
 	}
 	ip(t, namespace, "link set "+device+" up")
 	for _, addr := range addresses {
 		end := testbed.End{Namespace: namespace, Name: device}
-		rig.Must(t, end.AddAddress(testbed.Only(addr)))
+		kerneltest.Must(t, end.AddAddress(testbed.Only(addr)))
 	}
 }
 

@@ -95,14 +95,14 @@ func TestTunHasNoEthernetHeader(t *testing.T) {
 			LinkAttrs: netlink.LinkAttrs{Name: "tun0"}, Mode: netlink.TUNTAP_MODE_TUN,
 			Flags: netlink.TUNTAP_NO_PI, NonPersist: true, Queues: 1,
 		}
-		rig.Must(t, host.Do(func() error { return netlink.LinkAdd(tun) }))
+		kerneltest.Must(t, host.Do(func() error { return netlink.LinkAdd(tun) }))
 		queue := tun.Fds[0]
 		defer queue.Close()
 		raise(t, host, tun.Name, inner4, inner6)
 		send := func(from netip.Addr) int {
 			built := frame.Spec{Src: from, Dst: innerAddress(from)}.Build()
 			n, err := unix.Write(int(tun.Fds[0].Fd()), built.IP())
-			rig.Must(t, err)
+			kerneltest.Must(t, err)
 			return n
 		}
 		path{rig.Attach(t, host, mode, tenEach, tun.Name), send, kerneltest.Sink(t, host)}.wantBursts(t, sources(0))

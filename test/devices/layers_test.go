@@ -63,19 +63,19 @@ func TestABridgeAndItsPortChargeOnce(t *testing.T) {
 // otherTool attaches an XDP program that counts packets and passes them, and returns its count.
 func otherTool(t *testing.T, end testbed.End) func() uint64 {
 	count, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { count.Close() })
 	const xdpPass = 2
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "other_tool", Type: ebpf.XDP, License: "MIT", Instructions: asm.Instructions{
 		asm.LoadMapValue(asm.R1, count.FD(), 0), asm.Mov.Imm(asm.R2, 1), asm.StoreXAdd(asm.R1, asm.R2, asm.DWord),
 		asm.Mov.Imm(asm.R0, xdpPass), asm.Return(),
 	}})
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	defer program.Close()
 	link, err := end.Link()
-	rig.Must(t, errors.Join(err, end.Do(func() error { return netlink.LinkSetXdpFd(link, program.FD()) })))
+	kerneltest.Must(t, errors.Join(err, end.Do(func() error { return netlink.LinkSetXdpFd(link, program.FD()) })))
 	return func() (n uint64) {
-		rig.Must(t, count.Lookup(uint32(0), &n))
+		kerneltest.Must(t, count.Lookup(uint32(0), &n))
 		return n
 	}
 }

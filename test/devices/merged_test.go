@@ -31,7 +31,7 @@ func sendMerged(t *testing.T, pair *testbed.Pair, to netip.Addr, segments int) u
 	header.Level, header.Type = unix.SOL_UDP, unix.UDP_SEGMENT
 	header.SetLen(unix.CmsgLen(2))
 	binary.NativeEndian.PutUint16(control[unix.CmsgLen(0):], segmentPayload)
-	rig.Must(t, pair.Client.Do(func() error {
+	kerneltest.Must(t, pair.Client.Do(func() error {
 		conn, err := net.ListenUDP("udp", nil)
 		if err != nil {
 			return err
@@ -49,7 +49,7 @@ func TestMergedUDPIsChargedAsItsSegments(t *testing.T) {
 	limiter := rig.Protect(t, pair, loader.TC, rig.OneRule(fmt.Sprintf(
 		"match: {port: 9000, length: [%d, %d]}, per_source: {rate: 1/hour, burst: 100}", segmentPayload+28, segmentPayload+48)))
 	arrived, err := pair.Arrived()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	var want stats.Totals
 	for _, to := range []netip.Addr{pair.Host.IPv4, pair.Host.IPv6} {
 		for _, verdict := range []stats.Verdict{stats.Passed, stats.Passed, stats.Dropped} {
@@ -70,11 +70,11 @@ func TestMergedTCPIsChargedAsItsSegments(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			pair := kerneltest.Pair(t)
 			if byReceiver {
-				rig.Must(t, rig.MergeOnArrival(pair))
+				kerneltest.Must(t, rig.MergeOnArrival(pair))
 			}
 			limiter := rig.Protect(t, pair, loader.TC, rig.OneRule("match: {protocol: tcp}"))
 			client, server, err := rig.Connect(pair.Client.Namespace, pair.Host.Namespace, netip.AddrPortFrom(pair.Host.IPv4, 80))
-			rig.Must(t, err)
+			kerneltest.Must(t, err)
 			defer client.Close()
 			defer server.Close()
 			chunk := make([]byte, 32<<10)
@@ -82,12 +82,12 @@ func TestMergedTCPIsChargedAsItsSegments(t *testing.T) {
 				_, writeErr := client.Write(chunk)
 				deadlineErr := server.SetReadDeadline(time.Now().Add(rig.Patience))
 				_, readErr := io.ReadFull(server, chunk)
-				rig.Must(t, errors.Join(writeErr, deadlineErr, readErr))
+				kerneltest.Must(t, errors.Join(writeErr, deadlineErr, readErr))
 			}
-			rig.Must(t, pair.Settle())
+			kerneltest.Must(t, pair.Settle())
 
 			sent, err := rig.TCPInfo(client)
-			rig.Must(t, err)
+			kerneltest.Must(t, err)
 			const headers, moreInSYN = 66, 8
 			segments := uint64(sent.Segs_out)
 			wantCounted(t, limiter, stats.Totals{Passed: stats.Count{Packets: segments, Bytes: sent.Bytes_sent + segments*headers + moreInSYN}})
@@ -101,7 +101,7 @@ func TestMergedTCPIsChargedAsItsSegments(t *testing.T) {
 
 func ipDeliveries(t *testing.T, namespace *testbed.Namespace) uint64 {
 	var snmp procfs.ProcSnmp
-	rig.Must(t, namespace.Do(func() error {
+	kerneltest.Must(t, namespace.Do(func() error {
 		thread, err := procfs.NewProc(unix.Gettid())
 		if err == nil {
 			snmp, err = thread.Snmp()

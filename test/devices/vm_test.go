@@ -37,7 +37,7 @@ func TestVirtioNet(t *testing.T) {
 			pair := kerneltest.VirtioPair(t)
 			for _, end := range []testbed.End{pair.Host, pair.Client} {
 				link, err := end.Link()
-				rig.Must(t, errors.Join(err, end.Netlink.LinkSetMTU(link, size-ethernetBytes)))
+				kerneltest.Must(t, errors.Join(err, end.Netlink.LinkSetMTU(link, size-ethernetBytes)))
 			}
 			received, limiter := kerneltest.Sink(t, pair.Host.Namespace), rig.Protect(t, pair, loader.Auto, tenEach)
 			t.Logf("%s mode %q", modeOf(limiter, pair.Host.Name), limiter.Notes)
@@ -70,7 +70,7 @@ func wireGuard(t *testing.T, namespace *testbed.Namespace, own, peerKey *ecdh.Pr
 		everything.AddRtAttr(unix.WGALLOWEDIP_A_IPADDR, make([]byte, size))
 		everything.AddRtAttr(unix.WGALLOWEDIP_A_CIDR_MASK, []byte{0})
 	}
-	rig.Must(t, namespace.Do(func() error {
+	kerneltest.Must(t, namespace.Do(func() error {
 		family, err := netlink.GenlFamilyGet(unix.WG_GENL_NAME)
 		if err != nil {
 			return err
@@ -96,7 +96,7 @@ func TestWireGuardIsChargedToInnerSources(t *testing.T) {
 		host, client := pair.Host.Namespace, pair.Client.Namespace
 		hostKey, hostErr := ecdh.X25519().GenerateKey(rand.Reader)
 		clientKey, clientErr := ecdh.X25519().GenerateKey(rand.Reader)
-		rig.Must(t, errors.Join(hostErr, clientErr))
+		kerneltest.Must(t, errors.Join(hostErr, clientErr))
 		wireGuard(t, host, hostKey, clientKey, pair.Client.IPv4)
 		wireGuard(t, client, clientKey, hostKey, pair.Host.IPv4)
 		raise(t, host, "wg0", inner4, inner6)
@@ -105,7 +105,7 @@ func TestWireGuardIsChargedToInnerSources(t *testing.T) {
 
 		send := func(from netip.Addr) int {
 			spec := frame.Spec{Src: from, Dst: innerAddress(from), Payload: make([]byte, 100)}
-			rig.Must(t, client.Do(func() error {
+			kerneltest.Must(t, client.Do(func() error {
 				conn, err := net.DialUDP("udp", &net.UDPAddr{IP: from.AsSlice()}, &net.UDPAddr{IP: spec.Dst.AsSlice(), Port: frame.DefaultPort})
 				if err != nil {
 					return err

@@ -21,7 +21,7 @@ import (
 // ban returns the host's ban of exactly one address, or nil.
 func (h *host) ban(address string) (found *loader.Ban) {
 	h.t.Helper()
-	servetest.Check(h.t, h.traffic.Host.Do(func() error {
+	kerneltest.Must(h.t, h.traffic.Host.Do(func() error {
 		limiter, err := loader.Open()
 		if err != nil {
 			return err
@@ -40,7 +40,7 @@ func (h *host) ban(address string) (found *loader.Ban) {
 func (f fleet) awaitBan(address, reason string) (took time.Duration) {
 	for _, h := range f {
 		h.t.Helper()
-		took += servetest.Eventually(h.t, fmt.Sprintf("a ban of %s with the reason %q", address, reason), func() bool {
+		took += kerneltest.Eventually(h.t, fmt.Sprintf("a ban of %s with the reason %q", address, reason), func() bool {
 			ban := h.ban(address)
 			return ban == nil && reason == "" || ban != nil && ban.Reason == reason
 		})
@@ -89,7 +89,7 @@ func TestBansReachEveryHost(t *testing.T) {
 	// A store that has lost its data gets the bans back.
 	store.Kill()
 	store.Start()
-	servetest.Eventually(t, "the ban to be restored", func() bool { return len(store.Keys("weir:default:ban:*")) == 1 })
+	kerneltest.Eventually(t, "the ban to be restored", func() bool { return len(store.Keys("weir:default:ban:*")) == 1 })
 	append(hosts, late).awaitAll()
 	hosts.awaitBan(target, "[fleet] scans")
 
@@ -109,7 +109,7 @@ func TestBansReachEveryHost(t *testing.T) {
 	if result := hosts[0].Feed(list.String(), "ban", "--fleet", "--for", "3s", "-"); result.Status != 0 {
 		t.Fatal(result)
 	}
-	servetest.Eventually(t, "many bans", func() bool { return hosts[2].Status().Bans == 2500 })
+	kerneltest.Eventually(t, "many bans", func() bool { return hosts[2].Status().Bans == 2500 })
 	hosts[2].await("them to run out", func(f stats.Fleet) bool { return f.Bans == 0 })
 }
 
@@ -146,16 +146,16 @@ func TestTheHostsOwnWordWins(t *testing.T) {
 
 	// A session, as sshd starts one.
 	sshd := filepath.Join(t.TempDir(), "sshd")
-	servetest.Check(t, os.Symlink("/bin/sh", sshd))
+	kerneltest.Must(t, os.Symlink("/bin/sh", sshd))
 	session := hosts[0].Program(sshd, "-c", "SSH_CONNECTION='198.51.100.77 50000 10.200.0.1 22' sh -c 'echo in; exec cat'; true")
 	stdin, err := session.StdinPipe()
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	stdout, err := session.StdoutPipe()
-	servetest.Check(t, err)
-	servetest.Check(t, session.Start())
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, session.Start())
 	defer func() { _, _ = stdin.Close(), session.Wait() }()
 	_, err = stdout.Read(make([]byte, 1))
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	hosts[1].Must("ban", "--fleet", "198.51.100.77", "--force")
 	others.awaitBan("198.51.100.77", "[fleet]")
 	hosts[0].server.Await("fleet_ban_refused", "protects", "198.51.100.77")
@@ -206,7 +206,7 @@ func TestTLSAndPasswords(t *testing.T) {
 	file := weirtest.File(t, "password", "incorrect horse\n")
 	h.serve("--fleet", "rediss://10.200.1.2:6380/2", "--fleet-password-file", file, "--fleet-ca", cert, "--fleet-cert", cert, "--fleet-key", key)
 	h.await("the wrong password to show", func(f stats.Fleet) bool { return strings.Contains(f.LastError, "WRONGPASS") })
-	servetest.Check(t, os.WriteFile(file, []byte(password+"\r\n"), 0o600))
+	kerneltest.Must(t, os.WriteFile(file, []byte(password+"\r\n"), 0o600))
 	h.awaitMembers(1)
 	h.server.Unprivileged("weir-fleet")
 	if result := h.Run("serve", "--listen", "127.0.0.1:0", "--fleet", h.url()); result.Status != 1 || !strings.Contains(result.Stderr, "another weir serve") {

@@ -11,16 +11,16 @@ import (
 
 	"github.com/weir-xdp/weir/internal/fleet/fleettest"
 	"github.com/weir-xdp/weir/internal/testbed"
-	"github.com/weir-xdp/weir/test/serve/servetest"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 // cpu returns the CPU seconds of weir serve and its children.
 func (h *host) cpu() (seconds float64) {
 	parent, err := procfs.NewProc(h.server.Process.Pid)
-	servetest.Check(h.t, err)
+	kerneltest.Must(h.t, err)
 	for _, process := range append(slices.Collect(maps.Values(h.server.Children())), parent) {
 		stat, err := process.Stat()
-		servetest.Check(h.t, err)
+		kerneltest.Must(h.t, err)
 		seconds += stat.CPUTime()
 	}
 	return seconds

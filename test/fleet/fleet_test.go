@@ -40,7 +40,7 @@ func newHost(tb testing.TB, store *fleettest.Redis, number uint8, policy string,
 	h := &host{t: tb, traffic: kerneltest.Pair(tb)}
 	var err error
 	h.toStore, err = testbed.Connect(h.traffic.Host.Namespace, store.Namespace, number, testbed.PairOptions{})
-	servetest.Check(tb, err)
+	kerneltest.Must(tb, err)
 	var classes []netip.Prefix
 	for _, source := range sources {
 		classes = append(classes, testbed.Only(source))
@@ -66,7 +66,7 @@ func (h *host) status() stats.Fleet {
 
 func (h *host) await(what string, holds func(stats.Fleet) bool) {
 	h.t.Helper()
-	servetest.Eventually(h.t, what, func() bool { return holds(h.status()) })
+	kerneltest.Eventually(h.t, what, func() bool { return holds(h.status()) })
 }
 
 func (h *host) awaitMembers(n int) {

@@ -13,7 +13,6 @@ import (
 	"github.com/weir-xdp/weir/internal/testbed"
 	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/pkg/stats"
-	"github.com/weir-xdp/weir/test/serve/servetest"
 	"github.com/weir-xdp/weir/test/weirtest"
 )
 
@@ -85,7 +84,7 @@ func TestFaultsNeitherBlockNorLift(t *testing.T) {
 	flooder, good := addr("203.0.113.1"), addr("198.51.100.1")
 	hosts, store := newFleet(t, onePolicy, flooder, good)
 	wire, err := hosts[2].toStore.Client.Link()
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 
 	for _, fault := range []struct {
 		name         string
@@ -96,8 +95,8 @@ func TestFaultsNeitherBlockNorLift(t *testing.T) {
 		{"stalled store", func() { store.Signal(syscall.SIGSTOP) }, func() { store.Signal(syscall.SIGCONT) }, 3},
 		{
 			"partition",
-			func() { servetest.Check(t, store.Netlink.LinkSetDown(wire)) },
-			func() { servetest.Check(t, store.Netlink.LinkSetUp(wire)) }, 2,
+			func() { kerneltest.Must(t, store.Netlink.LinkSetDown(wire)) },
+			func() { kerneltest.Must(t, store.Netlink.LinkSetUp(wire)) }, 2,
 		},
 		{"killed host", func() { hosts[2].server.Kill() }, func() { hosts[2].serve() }, 2},
 	} {

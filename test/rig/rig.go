@@ -16,19 +16,11 @@ import (
 // Modes lists every place where the limiter can run.
 var Modes = []loader.Mode{loader.Native, loader.Generic, loader.TC}
 
-// Must ends the test on an error.
-func Must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 // Config parses a policy file.
 func Config(tb testing.TB, text string) loader.Config {
 	tb.Helper()
 	parsed, _, err := policy.Parse("policy", []byte(text), policy.Options{})
-	Must(tb, err)
+	kerneltest.Must(tb, err)
 	return loader.Config{Policy: parsed, Origin: tb.Name()}
 }
 
@@ -76,7 +68,7 @@ func Edit(namespace *testbed.Namespace, change func(*loader.Editor) error) error
 // Edit calls change with an editor of its own.
 func (l *Limiter) Edit(change func(*loader.Editor) error) {
 	l.tb.Helper()
-	Must(l.tb, Edit(l.namespace, change))
+	kerneltest.Must(l.tb, Edit(l.namespace, change))
 }
 
 // Apply replaces the policy.
@@ -112,7 +104,7 @@ func Snapshot(namespace *testbed.Namespace) (snapshot *stats.Snapshot, err error
 func (l *Limiter) Snapshot() *stats.Snapshot {
 	l.tb.Helper()
 	snapshot, err := Snapshot(l.namespace)
-	Must(l.tb, err)
+	kerneltest.Must(l.tb, err)
 	return snapshot
 }
 

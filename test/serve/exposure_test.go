@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/crypto/bcrypt"
 
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/test/serve/servetest"
 	"github.com/weir-xdp/weir/test/weirtest"
 )
@@ -23,14 +24,14 @@ import (
 func TestOnlyAnUnprivilegedChildFacesTheNetwork(t *testing.T) {
 	r := newRig(t)
 	program, err := os.ReadFile(weirtest.Binary(t))
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	dir := t.TempDir()
-	servetest.Check(t, os.Chmod(dir, 0o700))
+	kerneltest.Must(t, os.Chmod(dir, 0o700))
 	private := filepath.Join(dir, "weir")
 	syscall.ForkLock.Lock() // or another test's child holds it open for writing, and it cannot run
 	err = os.WriteFile(private, program, 0o700)
 	syscall.ForkLock.Unlock()
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	server := servetest.Start(t, r.pair.Host.Namespace, r.Program(private, "serve"))
 	server.Scrape()
 	server.Unprivileged("weir-web")
@@ -39,14 +40,14 @@ func TestOnlyAnUnprivilegedChildFacesTheNetwork(t *testing.T) {
 	}
 
 	first := server.Children()["weir-web"]
-	servetest.Check(t, syscall.Kill(first.PID, syscall.SIGKILL))
+	kerneltest.Must(t, syscall.Kill(first.PID, syscall.SIGKILL))
 	server.Await("the metrics process ended; starting another")
 	server.Scrape()
 	second := server.Children()["weir-web"]
 	server.Unprivileged("weir-web")
 
 	server.Kill()
-	servetest.Eventually(t, "the child to end with its parent", func() bool {
+	kerneltest.Eventually(t, "the child to end with its parent", func() bool {
 		stat, err := second.Stat()
 		return err != nil || stat.State == "Z"
 	})
@@ -56,23 +57,23 @@ func TestReadinessAndCleanExit(t *testing.T) {
 	r := newRig(t)
 	path := filepath.Join(t.TempDir(), "notify")
 	systemd, err := net.ListenPacket("unixgram", path)
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	defer systemd.Close()
 	r.Env = []string{"NOTIFY_SOCKET=" + path}
 	server := r.serve()
 	message := make([]byte, 64)
-	servetest.Check(t, systemd.SetDeadline(time.Now().Add(10*time.Second)))
+	kerneltest.Must(t, systemd.SetDeadline(time.Now().Add(10*time.Second)))
 	if n, _, err := systemd.ReadFrom(message); string(message[:n]) != "READY=1" {
 		t.Errorf("systemd was told %q, %v", message[:n], err)
 	}
-	servetest.Check(t, server.Process.Signal(syscall.SIGHUP))
+	kerneltest.Must(t, server.Process.Signal(syscall.SIGHUP))
 	server.Scrape()
 
 	if result := r.Run("serve"); result.Status != 1 || !strings.Contains(result.Stderr, "--listen") {
 		t.Errorf("on a port in use: %s", result)
 	}
-	servetest.Check(t, server.Process.Signal(syscall.SIGTERM))
-	servetest.Check(t, server.Wait())
+	kerneltest.Must(t, server.Process.Signal(syscall.SIGTERM))
+	kerneltest.Must(t, server.Wait())
 }
 
 func TestBadOptions(t *testing.T) {
@@ -100,7 +101,7 @@ func TestScrapesArePacedAndIdleClientsDropped(t *testing.T) {
 	r := newRig(t)
 	server := r.serve()
 	var silent net.Conn
-	servetest.Check(t, r.pair.Host.Do(func() (err error) { silent, err = net.Dial("tcp", "127.0.0.1:9464"); return err }))
+	kerneltest.Must(t, r.pair.Host.Do(func() (err error) { silent, err = net.Dial("tcp", "127.0.0.1:9464"); return err }))
 	defer silent.Close()
 
 	began := time.Now()
@@ -120,7 +121,7 @@ func TestScrapesArePacedAndIdleClientsDropped(t *testing.T) {
 	}
 	scrapers.Wait()
 
-	servetest.Check(t, silent.SetDeadline(time.Now().Add(20*time.Second)))
+	kerneltest.Must(t, silent.SetDeadline(time.Now().Add(20*time.Second)))
 	if _, err := io.ReadAll(silent); err != nil {
 		t.Errorf("a client that sent nothing was not dropped: %v", err)
 	}
@@ -131,9 +132,9 @@ func TestTLSAndPasswordsFromFilesOfRoot(t *testing.T) {
 	dir := t.TempDir()
 	trusting := servetest.Certificate(t, dir, "127.0.0.1")
 	hash, err := bcrypt.GenerateFromPassword([]byte("right"), bcrypt.MinCost)
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	config := filepath.Join(dir, "web.yaml")
-	servetest.Check(t, os.WriteFile(config, fmt.Appendf(nil, `
+	kerneltest.Must(t, os.WriteFile(config, fmt.Appendf(nil, `
 tls_server_config:
   cert_file: cert.pem
   key_file: key.pem
@@ -158,11 +159,11 @@ basic_auth_users: {prometheus: %s}
 		t.Errorf("with no client certificate: status %d", got)
 	}
 
-	servetest.Check(t, os.WriteFile(filepath.Join(dir, "key.pem"), []byte("half written"), 0o600))
+	kerneltest.Must(t, os.WriteFile(filepath.Join(dir, "key.pem"), []byte("half written"), 0o600))
 	server.Await("keeping the last good web configuration")
 	if got := status(trusting, "prometheus:right@"); got != http.StatusOK {
 		t.Errorf("after a bad change: status %d", got)
 	}
 	renewed := servetest.Certificate(t, dir, "127.0.0.1")
-	servetest.Eventually(t, "the new certificate", func() bool { return status(renewed, "prometheus:right@") == http.StatusOK })
+	kerneltest.Eventually(t, "the new certificate", func() bool { return status(renewed, "prometheus:right@") == http.StatusOK })
 }

@@ -36,14 +36,14 @@ func TestDashboardAgainstPrometheusDuringAFlood(t *testing.T) {
 	server := r.serve("--fleet", "unix://"+fleettest.StartRedis(t).Socket)
 	r.Must("ban", "192.0.2.1")
 	rules, err := filepath.Abs(alertRules)
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	prometheus := r.Program(kerneltest.Program(t, "prometheus"), "--web.listen-address=127.0.0.1:9090", "--storage.tsdb.path="+t.TempDir(),
 		"--config.file="+weirtest.File(t, "prometheus.yaml", `
 global: {scrape_interval: 1s, evaluation_interval: 1s}
 rule_files: ["`+rules+`"]
 scrape_configs: [{job_name: weir, static_configs: [{targets: ["127.0.0.1:9464"]}]}]
 `))
-	servetest.Check(t, prometheus.Start())
+	kerneltest.Must(t, prometheus.Start())
 	t.Cleanup(func() { _ = prometheus.Wait() })
 	query := func(expression string) (model.Vector, string) {
 		var answer struct{ Data struct{ Result model.Vector } }
@@ -53,7 +53,7 @@ scrape_configs: [{job_name: weir, static_configs: [{targets: ["127.0.0.1:9464"]}
 	}
 	await := func(expression string) {
 		t.Helper()
-		servetest.Eventually(t, expression, func() bool { samples, _ := query(expression); return len(samples) > 0 })
+		kerneltest.Eventually(t, expression, func() bool { samples, _ := query(expression); return len(samples) > 0 })
 	}
 	await("weir_attached == 1")
 
@@ -73,8 +73,8 @@ scrape_configs: [{job_name: weir, static_configs: [{targets: ["127.0.0.1:9464"]}
 		}
 	}
 	text, err := os.ReadFile("../../packaging/grafana/weir.json")
-	servetest.Check(t, err)
-	servetest.Check(t, json.Unmarshal(text, &dashboard))
+	kerneltest.Must(t, err)
+	kerneltest.Must(t, json.Unmarshal(text, &dashboard))
 	if len(dashboard.Panels) == 0 {
 		t.Fatal("the dashboard has no panels")
 	}
@@ -105,9 +105,9 @@ scrape_configs: [{job_name: weir, static_configs: [{targets: ["127.0.0.1:9464"]}
 	scraped := server.Scrape().Text
 	names := regexp.MustCompile(`\bweir_[a-z_]+`)
 	manual, err := os.ReadFile("../../docs/metrics.md")
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	alerts, err := os.ReadFile(alertRules)
-	servetest.Check(t, err)
+	kerneltest.Must(t, err)
 	for _, name := range names.FindAllString(string(manual)+string(alerts), -1) {
 		if !strings.Contains(scraped, "# TYPE "+name+" ") {
 			t.Errorf("there is no metric %s", name)

@@ -9,7 +9,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/prometheus/procfs"
 
-	"github.com/weir-xdp/weir/test/rig"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 // gauge is a quantity that must not grow, read once a round.
@@ -26,11 +26,11 @@ func (g gauges) add(name string, reading, slack float64) {
 
 func (g gauges) addProcess(t *testing.T, name string, pid int) {
 	process, err := procfs.NewProc(pid)
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	status, err := process.NewStatus()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	descriptors, err := process.FileDescriptorsLen()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	g.add("MB in "+name, float64(status.RssAnon)/1e6, 8)
 	g.add("descriptors of "+name, float64(descriptors), 0)
 }

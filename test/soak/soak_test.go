@@ -173,7 +173,7 @@ func TestSoak(t *testing.T) {
 		sent, sentByRegulars, commands.Load(), top.interrupt(t), capture.interrupt(t))
 	server.Kill()
 	weir.Must("detach")
-	servetest.Eventually(t, "every BPF object to be freed", func() bool { return objects.count() == 0 })
+	kerneltest.Eventually(t, "every BPF object to be freed", func() bool { return objects.count() == 0 })
 }
 
 // follower is a command that runs until it is interrupted.
@@ -191,14 +191,14 @@ func (f *follower) Write(p []byte) (int, error) {
 func follow(t *testing.T, weir *weirtest.Weir, args ...string) *follower {
 	f := &follower{Cmd: weir.Command(args...)}
 	f.Stdout, f.Stderr = f, t.Output()
-	rig.Must(t, f.Start())
+	kerneltest.Must(t, f.Start())
 	t.Cleanup(func() { _ = f.Wait() })
 	return f
 }
 
 // interrupt ends the command, and returns how much it wrote.
 func (f *follower) interrupt(t *testing.T) int64 {
-	rig.Must(t, f.Process.Signal(os.Interrupt))
+	kerneltest.Must(t, f.Process.Signal(os.Interrupt))
 	if err := f.Wait(); err != nil || f.written.Load() < 10_000 {
 		t.Errorf("%s: %v, after %d bytes", f.Cmd, err, f.written.Load())
 	}

@@ -62,7 +62,7 @@ func inLockstep(t *testing.T, pair *testbed.Pair, batches [][][]byte) {
 	deadline := time.Now().Add(time.Minute)
 	for cpu := range errs {
 		sender, err := pair.Client.NewSender(pair.Client.Name)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		t.Cleanup(sender.Close)
 		running.Go(func() {
 			errs[cpu] = testbed.OnCPU(cpu).Do(func() error {
@@ -81,7 +81,7 @@ func inLockstep(t *testing.T, pair *testbed.Pair, batches [][][]byte) {
 		})
 	}
 	running.Wait()
-	rig.Must(t, errors.Join(errs[0], errs[1], pair.Settle()))
+	kerneltest.Must(t, errors.Join(errs[0], errs[1], pair.Settle()))
 }
 
 func TestNewSourcesOnTwoCPUsGetExactlyTheirBurst(t *testing.T) {
@@ -103,7 +103,7 @@ func TestNewSourcesOnTwoCPUsGetExactlyTheirBurst(t *testing.T) {
 				batches = append(batches, slices.Repeat([][]byte{pair.ToHost(frame.Spec{Src: addr}).Bytes()}, c.burst+1))
 			}
 			sink, err := pair.Host.NewSink(frame.DefaultPort, classes...)
-			rig.Must(t, err)
+			kerneltest.Must(t, err)
 			defer sink.Close()
 			limiter := rig.Protect(t, pair, loader.Native,
 				"tables: {sources: 16k}\n"+rig.OneRule(fmt.Sprintf("per_source: {rate: 1/hour, burst: %d}", c.burst)))
@@ -117,7 +117,7 @@ func TestNewSourcesOnTwoCPUsGetExactlyTheirBurst(t *testing.T) {
 
 			inLockstep(t, pair, batches)
 			counts, err := sink.Counts()
-			rig.Must(t, err)
+			kerneltest.Must(t, err)
 			sourcesWith := map[uint64]int{}
 			for _, class := range classes {
 				sourcesWith[counts[class]]++
@@ -150,7 +150,7 @@ func TestContentionLosesNothingInsideTheLimit(t *testing.T) {
 func TestInterfacesShareBuckets(t *testing.T) {
 	first := kerneltest.Pair(t)
 	second, err := testbed.Connect(first.Host.Namespace, first.Client.Namespace, 1, testbed.PairOptions{})
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	received := kerneltest.Sink(t, first.Host.Namespace)
 	rig.Protect(t, first, loader.Native, perSource(thousand))
 	rig.Protect(t, second, loader.TC, perSource(thousand))

@@ -40,7 +40,7 @@ type inbound struct {
 // arrives reports whether a message gets through in time.
 func (in inbound) arrives(t *testing.T, message []byte, within time.Duration) bool {
 	_, err := in.far.Write(message)
-	rig.Must(t, errors.Join(err, in.near.SetReadDeadline(time.Now().Add(within))))
+	kerneltest.Must(t, errors.Join(err, in.near.SetReadDeadline(time.Now().Add(within))))
 	got := make([]byte, len(message))
 	_, err = io.ReadFull(in.near, got)
 	return err == nil && bytes.Equal(got, message)
@@ -57,7 +57,7 @@ type answerer struct {
 func (a answerer) Write(p []byte) (int, error) { return a.server.WriteToUDPAddrPort(p, a.peer) }
 
 func listenUDP(t *testing.T, end testbed.End, f family, port uint16) (conn *net.UDPConn) {
-	rig.Must(t, end.Do(func() (err error) {
+	kerneltest.Must(t, end.Do(func() (err error) {
 		conn, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(end.Address(f.flooder), port)))
 		return err
 	}))
@@ -68,15 +68,15 @@ func listenUDP(t *testing.T, end testbed.End, f family, port uint16) (conn *net.
 // query sends a datagram from a new connected socket, and returns the way back.
 func query(t *testing.T, from *testbed.Namespace, server *net.UDPConn) inbound {
 	var conn net.Conn
-	rig.Must(t, from.Do(func() (err error) {
+	kerneltest.Must(t, from.Do(func() (err error) {
 		conn, err = net.Dial("udp", server.LocalAddr().String())
 		return err
 	}))
 	t.Cleanup(func() { conn.Close() })
 	_, err := conn.Write([]byte("?"))
-	rig.Must(t, errors.Join(err, server.SetReadDeadline(time.Now().Add(rig.Patience))))
+	kerneltest.Must(t, errors.Join(err, server.SetReadDeadline(time.Now().Add(rig.Patience))))
 	_, peer, err := server.ReadFromUDPAddrPort(make([]byte, 1))
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	return inbound{answerer{server, peer}, conn}
 }
 
@@ -118,10 +118,10 @@ func TestOnlyRepliesPassAnEmptyBucket(t *testing.T) {
 	eachModeAndFamily(t, func(t *testing.T, pair *testbed.Pair, mode loader.Mode, f family) {
 		host, client := pair.Host.Namespace, pair.Client.Address(f.flooder)
 		listener, err := rig.Listen(host, ephemeralPort)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		defer listener.Close()
 		served, err := rig.Dial(pair.Client.Namespace, client, netip.AddrPortFrom(pair.Host.Address(client), ephemeralPort))
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		defer served.Close()
 		toService := upload(t, pair, f)
 		listenUDP(t, pair.Host, f, ephemeralPort)
@@ -136,8 +136,8 @@ func TestOnlyRepliesPassAnEmptyBucket(t *testing.T) {
 		// The flooder's one packet leaves a half-open socket, since nobody answers for that address.
 		send(t, pair, 1, segment(f.flooder, 1234, ephemeralPort, frame.SYN))
 		closing := port(tcp.near.LocalAddr())
-		rig.Must(t, errors.Join(tcp.near.Close(), tcp.far.(net.Conn).Close()))
-		eventually(t, "the two states", func() bool {
+		kerneltest.Must(t, errors.Join(tcp.near.Close(), tcp.far.(net.Conn).Close()))
+		kerneltest.Eventually(t, "the two states", func() bool {
 			return rig.Run(t, host, "ss", "-Ht", "state", "time-wait") != "" && rig.Run(t, host, "ss", "-Ht", "state", "syn-recv") != ""
 		})
 		time.Sleep(twoTicks) // for which a lookup's answer is kept
@@ -183,9 +183,9 @@ const publishedPort = 8080
 // container makes a namespace behind the host's NAT, with its servicePort published.
 func container(t *testing.T, pair *testbed.Pair, masquerade string) *testbed.Namespace {
 	inside, err := testbed.Connect(kerneltest.Namespace(t), pair.Host.Namespace, 1, testbed.PairOptions{})
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	for _, key := range []string{"ipv4/conf/host0", "ipv4/conf/client1", "ipv6/conf/all"} {
-		rig.Must(t, pair.Host.Sysctl(key+"/forwarding", "1"))
+		kerneltest.Must(t, pair.Host.Sysctl(key+"/forwarding", "1"))
 	}
 	rig.Run(t, pair.Host.Namespace, "nft", fmt.Sprintf(`table inet nat {
 		chain in {
@@ -201,12 +201,12 @@ func container(t *testing.T, pair *testbed.Pair, masquerade string) *testbed.Nam
 // publishedUpload connects from the client to the container's published port.
 func publishedUpload(t *testing.T, pair *testbed.Pair, inside *testbed.Namespace, f family) inbound {
 	listener, err := rig.Listen(inside, servicePort)
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	defer listener.Close()
 	far, err := rig.Dial(pair.Client.Namespace, netip.Addr{}, netip.AddrPortFrom(pair.Host.Address(f.flooder), publishedPort))
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	near, err := listener.Accept()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { _, _ = far.Close(), near.Close() })
 	return inbound{far, near}
 }

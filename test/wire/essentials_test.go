@@ -25,7 +25,7 @@ func resolves(t *testing.T, from, to testbed.End, f family) bool {
 	for _, end := range []testbed.End{from, to} {
 		rig.Run(t, end.Namespace, "ip", "neighbour", "flush", "dev", end.Name)
 	}
-	rig.Must(t, from.Do(func() error {
+	kerneltest.Must(t, from.Do(func() error {
 		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(target, frame.DefaultPort)))
 		if err != nil {
 			return err
@@ -37,7 +37,7 @@ func resolves(t *testing.T, from, to testbed.End, f family) bool {
 	// The kernel asks again after a second, so the first question must get its answer.
 	for end := time.Now().Add(900 * time.Millisecond); time.Now().Before(end); time.Sleep(time.Millisecond) {
 		neighbours, err := from.Netlink.NeighList(from.Index, netlink.FAMILY_ALL)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		if slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
 			return n.IP.Equal(target.AsSlice()) && n.State == netlink.NUD_REACHABLE
 		}) {
@@ -68,7 +68,7 @@ func TestNeighboursResolveUnderTheHarshestPolicy(t *testing.T) {
 			limiter := rig.Protect(t, pair, mode, harshest)
 			for _, flood := range floods {
 				stop := start(t, pair, flood.stream)
-				eventually(t, flood.rule+" to drop", func() bool { return limiter.Rule(flood.rule).Dropped.Packets > 0 })
+				kerneltest.Eventually(t, flood.rule+" to drop", func() bool { return limiter.Rule(flood.rule).Dropped.Packets > 0 })
 				time.Sleep(100 * time.Millisecond) // until the flood is well past its burst
 				for _, f := range flood.resolves {
 					if !resolves(t, pair.Client, pair.Host, f) || !resolves(t, pair.Host, pair.Client, f) {

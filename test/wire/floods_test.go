@@ -130,10 +130,10 @@ const echoPort = 7
 
 // serveEcho runs a TCP server on the host, and lets the client's sockets use the newcomers' addresses.
 func serveEcho(t *testing.T, pair *testbed.Pair, f family) (dial func(client uint64) (net.Conn, error)) {
-	rig.Must(t, pair.Client.Sysctl("ipv6/ip_nonlocal_bind", "1"))
+	kerneltest.Must(t, pair.Client.Sysctl("ipv6/ip_nonlocal_bind", "1"))
 	rig.Run(t, pair.Client.Namespace, "ip", "route", "add", "local", f.newcomers.String(), "dev", "lo")
 	listener, err := rig.Listen(pair.Host.Namespace, echoPort)
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { listener.Close() })
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
@@ -166,13 +166,13 @@ func wantUninterrupted(t *testing.T, conns []net.Conn, duration time.Duration) {
 	var echoes, resent uint64
 	for end := time.Now().Add(duration); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
 		for _, conn := range conns {
-			rig.Must(t, echo(conn, time.Now().Add(rig.Patience)))
+			kerneltest.Must(t, echo(conn, time.Now().Add(rig.Patience)))
 			echoes++
 		}
 	}
 	for _, conn := range conns {
 		info, err := rig.TCPInfo(conn)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		resent += uint64(info.Total_retrans - min(info.Total_retrans, info.Dsack_dups)) // less those that were only late
 	}
 	wantShare(t, "open connections' messages through at once", echoes-min(echoes, resent), echoes, 0.99)
@@ -181,8 +181,8 @@ func wantUninterrupted(t *testing.T, conns []net.Conn, duration time.Duration) {
 func openConnections(t *testing.T, dial func(uint64) (net.Conn, error)) (conns []net.Conn) {
 	for client := range uint64(20) {
 		conn, err := dial(client)
-		rig.Must(t, err)
-		rig.Must(t, echo(conn, time.Now().Add(rig.Patience)))
+		kerneltest.Must(t, err)
+		kerneltest.Must(t, echo(conn, time.Now().Add(rig.Patience)))
 		conns = append(conns, conn)
 	}
 	return conns

@@ -68,8 +68,8 @@ func TestADownloadLosesNothingWhileFloodsAreHeld(t *testing.T) {
 func iperf3Download(b *testing.B, pair *testbed.Pair) float64 {
 	b.Helper()
 	server := pair.Client.Command(b.Context(), kerneltest.Program(b, "iperf3"), "--server", "--one-off")
-	rig.Must(b, server.Start())
-	eventually(b, "iperf3 to listen", func() bool { return strings.Contains(rig.Run(b, pair.Client.Namespace, "ss", "-Hltn"), ":5201") })
+	kerneltest.Must(b, server.Start())
+	kerneltest.Eventually(b, "iperf3 to listen", func() bool { return strings.Contains(rig.Run(b, pair.Client.Namespace, "ss", "-Hltn"), ":5201") })
 	var report struct {
 		End struct {
 			Received struct {
@@ -77,9 +77,9 @@ func iperf3Download(b *testing.B, pair *testbed.Pair) float64 {
 			} `json:"sum_received"`
 		}
 	}
-	rig.Must(b, json.Unmarshal([]byte(rig.Run(b, pair.Host.Namespace,
+	kerneltest.Must(b, json.Unmarshal([]byte(rig.Run(b, pair.Host.Namespace,
 		"iperf3", "--client", pair.Client.IPv4.String(), "--reverse", "--time=1", "--json")), &report))
-	rig.Must(b, server.Wait())
+	kerneltest.Must(b, server.Wait())
 	return report.End.Received.Speed
 }
 
@@ -129,11 +129,11 @@ func TestAClientCanConnectDuringItsOwnUpload(t *testing.T) {
 		limiter := rig.Protect(t, pair, loader.Native, policy.BuiltinText)
 		dial := serveEcho(t, pair, f)
 		uploader, err := dial(0)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		var running sync.WaitGroup
 		defer running.Wait()
 		running.Go(func() { rig.Transfer(uploader, uploader, 1500*time.Millisecond) })
-		eventually(t, "the upload to outrun per_source", func() bool { return limiter.Packets(stats.Established) > 0 })
+		kerneltest.Eventually(t, "the upload to outrun per_source", func() bool { return limiter.Packets(stats.Established) > 0 })
 
 		const tries = 5
 		var served uint64
@@ -261,7 +261,7 @@ func TestAutomaticBansNeedNoProcess(t *testing.T) {
 		if !passes(f.flooder, 2) || !passes(f.neighbours.Addr(), 1) {
 			t.Error("the ban reaches beyond its rule and source")
 		}
-		eventually(t, "the ban to end", func() bool { return passes(f.flooder, 1) })
+		kerneltest.Eventually(t, "the ban to end", func() bool { return passes(f.flooder, 1) })
 		wantNear(t, "milliseconds until it ended", float64(time.Since(flood.Start).Milliseconds()), float64((after + lasts).Milliseconds()), 0.1)
 	})
 }

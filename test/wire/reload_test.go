@@ -25,19 +25,19 @@ import (
 // A program holds its maps, so once they are gone, so is it.
 func attachedMaps(t *testing.T, pair *testbed.Pair) map[ebpf.MapID]uint64 {
 	link, err := pair.Host.Link()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	program, err := ebpf.NewProgramFromID(ebpf.ProgramID(link.Attrs().Xdp.ProgId))
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	defer program.Close()
 	info, err := program.Info()
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	ids, _ := info.MapIDs()
 	memory := map[ebpf.MapID]uint64{}
 	for _, id := range ids {
 		m, err := ebpf.NewMapFromID(id)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		info, err := m.Info()
-		rig.Must(t, errors.Join(err, m.Close()))
+		kerneltest.Must(t, errors.Join(err, m.Close()))
 		memory[id], _ = info.Memlock()
 	}
 	return memory
@@ -63,9 +63,9 @@ func wantFreed(t *testing.T, ids map[ebpf.MapID]uint64) {
 // bpfHandles counts this process's descriptors and mappings of BPF objects.
 func bpfHandles(t *testing.T) int {
 	mappings, err := os.ReadFile("/proc/self/maps")
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	descriptors, err := filepath.Glob("/proc/self/fd/*")
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	all := string(mappings)
 	for _, descriptor := range descriptors {
 		target, _ := os.Readlink(descriptor) // the one that listed them has been closed

@@ -17,6 +17,7 @@ import (
 
 	"github.com/weir-xdp/weir/internal/frame"
 	"github.com/weir-xdp/weir/internal/testbed"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 	"github.com/weir-xdp/weir/test/rig"
 )
 
@@ -162,7 +163,7 @@ func netfilterCount(t *testing.T, namespace *testbed.Namespace, from netip.Prefi
 		t.Helper()
 		listing := rig.Run(t, namespace, "nft", "list table inet "+table)
 		count, err := strconv.ParseUint(counterValue.FindStringSubmatch(listing)[1], 10, 64)
-		rig.Must(t, err)
+		kerneltest.Must(t, err)
 		return count
 	}
 }
@@ -171,7 +172,7 @@ func netfilterCount(t *testing.T, namespace *testbed.Namespace, from netip.Prefi
 func connect(t *testing.T, from *testbed.Namespace, to testbed.End, f family, port uint16) (dialled, accepted net.Conn) {
 	t.Helper()
 	dialled, accepted, err := rig.Connect(from, to.Namespace, netip.AddrPortFrom(to.Address(f.flooder), port))
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 	t.Cleanup(func() { _, _ = dialled.Close(), accepted.Close() })
 	return dialled, accepted
 }
@@ -180,16 +181,7 @@ func connect(t *testing.T, from *testbed.Namespace, to testbed.End, f family, po
 func send(t *testing.T, pair *testbed.Pair, n uint64, spec frame.Spec) {
 	t.Helper()
 	_, err := pair.Run(t.Context(), testbed.Stream{Frame: spec, Count: n})
-	rig.Must(t, err)
+	kerneltest.Must(t, err)
 }
 
 func port(addr net.Addr) uint16 { return netip.MustParseAddrPort(addr.String()).Port() }
-
-func eventually(tb testing.TB, what string, done func() bool) {
-	tb.Helper()
-	for deadline := time.Now().Add(rig.Patience); !done(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			tb.Fatalf("waited in vain for %s", what)
-		}
-	}
-}

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/features"
@@ -49,15 +50,25 @@ func unavailable(tb testing.TB, what string, why error) {
 	tb.Skipf("needs %s: %v", what, why)
 }
 
-// InVM reports whether the test runs in a guest of make test-kernels, which is slow and has
-// virtio_net, VLAN, bond and WireGuard devices. Tests that need those take the build tag vm.
-func InVM() bool { return os.Getenv("WEIR_VM") == "1" }
-
-func check(tb testing.TB, err error) {
+// Must ends the test on an error.
+func Must(tb testing.TB, err error) {
 	tb.Helper()
 	if err != nil {
 		tb.Fatal(err)
 	}
+}
+
+// Eventually ends the test unless holds comes true, and returns how long that took.
+func Eventually(tb testing.TB, what string, holds func() bool) time.Duration {
+	tb.Helper()
+	began := time.Now()
+	for !holds() {
+		if time.Since(began) > 30*time.Second {
+			tb.Fatalf("gave up waiting for %s", what)
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	return time.Since(began)
 }
 
 // Namespace returns an empty namespace.
@@ -65,7 +76,7 @@ func Namespace(tb testing.TB) *testbed.Namespace {
 	tb.Helper()
 	Require(tb)
 	namespace, err := testbed.NewNamespace()
-	check(tb, err)
+	Must(tb, err)
 	tb.Cleanup(namespace.Close)
 	return namespace
 }
@@ -80,7 +91,7 @@ func Pair(tb testing.TB) *testbed.Pair {
 func PairWith(tb testing.TB, options testbed.PairOptions) *testbed.Pair {
 	tb.Helper()
 	pair, err := testbed.Connect(Namespace(tb), Namespace(tb), 0, options)
-	check(tb, err)
+	Must(tb, err)
 	return pair
 }
 
@@ -88,7 +99,7 @@ func PairWith(tb testing.TB, options testbed.PairOptions) *testbed.Pair {
 func Run(tb testing.TB, pair *testbed.Pair, streams ...testbed.Stream) []testbed.Result {
 	tb.Helper()
 	results, err := pair.Run(tb.Context(), streams...)
-	check(tb, err)
+	Must(tb, err)
 	return results
 }
 
@@ -97,12 +108,12 @@ func Run(tb testing.TB, pair *testbed.Pair, streams ...testbed.Stream) []testbed
 func Sink(tb testing.TB, namespace *testbed.Namespace, classes ...netip.Prefix) func(netip.Prefix) uint64 {
 	tb.Helper()
 	sink, err := namespace.NewSink(frame.DefaultPort, classes...)
-	check(tb, err)
+	Must(tb, err)
 	tb.Cleanup(sink.Close)
 	return func(class netip.Prefix) uint64 {
 		tb.Helper()
 		counts, err := sink.Counts()
-		check(tb, err)
+		Must(tb, err)
 		count, known := counts[class]
 		if !known {
 			tb.Fatalf("%s is not a class of this sink", class)

@@ -22,24 +22,24 @@ func VirtioPair(tb testing.TB) *testbed.Pair {
 	tb.Helper()
 	// The environment alone is no proof, and on any other machine these would be its real cards.
 	cmdline, err := os.ReadFile("/proc/cmdline")
-	check(tb, err)
+	Must(tb, err)
 	if !slices.Contains(strings.Fields(string(cmdline)), "WEIR_VM=1") {
 		tb.Fatal("tests with the build tag vm run only under make test-kernels")
 	}
 	cards, err := filepath.Glob(virtioDriver + "/virtio*")
-	check(tb, err)
+	Must(tb, err)
 	for _, action := range []string{"unbind", "bind"} {
 		for _, card := range cards {
-			check(tb, os.WriteFile(filepath.Join(virtioDriver, action), []byte(filepath.Base(card)), 0o200))
+			Must(tb, os.WriteFile(filepath.Join(virtioDriver, action), []byte(filepath.Base(card)), 0o200))
 		}
 	}
 	host, client := Namespace(tb), Namespace(tb)
 	for name, namespace := range map[string]*testbed.Namespace{"eth0": host, "eth1": client} {
 		link, err := netlink.LinkByName(name)
-		check(tb, err)
-		check(tb, netlink.LinkSetNsFd(link, namespace.FD()))
+		Must(tb, err)
+		Must(tb, netlink.LinkSetNsFd(link, namespace.FD()))
 	}
 	pair, err := testbed.Adopt(host, "eth0", client, "eth1")
-	check(tb, err)
+	Must(tb, err)
 	return pair
 }

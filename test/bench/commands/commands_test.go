@@ -35,7 +35,8 @@ func list(prefix netip.Prefix, count int, separator string) string {
 	return strings.Join(addresses, separator)
 }
 
-// timed runs a command, and returns how long it took and its peak memory in MB.
+// timed runs a command, and returns how long it took and its peak memory in MB. The kernel gives
+// at least the peak of this process.
 func timed(b *testing.B, cmd *testbed.Cmd) (time.Duration, float64) {
 	b.Helper()
 	var stderr strings.Builder
@@ -111,8 +112,7 @@ func timeCommands(b *testing.B, pair *testbed.Pair, path string, size int) {
 			b.Helper()
 			cmd := weir.Command(args...)
 			cmd.Stdin = strings.NewReader(stdin)
-			took, memory := timed(b, cmd)
-			b.ReportMetric(memory, "MB")
+			took, _ := timed(b, cmd)
 			return took
 		})
 	}
@@ -151,7 +151,7 @@ func timeCommands(b *testing.B, pair *testbed.Pair, path string, size int) {
 		time.Sleep(time.Second) // scrapes are paced, and Prometheus leaves longer between them
 		began := time.Now()
 		_, _, err := servetest.Get(pair.Host.Namespace, nil, servetest.URL)
-		rig.Must(b, err)
+		kerneltest.Must(b, err)
 		return time.Since(began)
 	})
 }
@@ -177,7 +177,7 @@ func timeAPI(b *testing.B, namespace *testbed.Namespace) {
 	} {
 		reportMedian(b, "Go "+call.name, func(b *testing.B) (took time.Duration) {
 			b.Helper()
-			rig.Must(b, rig.Edit(namespace, func(e *loader.Editor) error {
+			kerneltest.Must(b, rig.Edit(namespace, func(e *loader.Editor) error {
 				running, err := e.Running()
 				if err == nil {
 					began := time.Now()

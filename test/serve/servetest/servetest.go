@@ -26,6 +26,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/weir-xdp/weir/internal/testbed"
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 // URL is where the metrics are by default.
@@ -45,10 +46,10 @@ func Start(tb testing.TB, namespace *testbed.Namespace, cmd *testbed.Cmd) *Serve
 	tb.Helper()
 	s := &Server{cmd, tb, namespace, filepath.Join(tb.TempDir(), "log")}
 	log, err := os.Create(s.logPath)
-	Check(tb, err)
+	kerneltest.Must(tb, err)
 	defer log.Close()
 	cmd.Args, cmd.Stdout, cmd.Stderr = append(cmd.Args, "--log-format", "json"), log, log
-	Check(tb, cmd.Start())
+	kerneltest.Must(tb, cmd.Start())
 	tb.Cleanup(func() {
 		s.Kill()
 		if tb.Failed() {
@@ -57,27 +58,6 @@ func Start(tb testing.TB, namespace *testbed.Namespace, cmd *testbed.Cmd) *Serve
 	})
 	s.Await("serving")
 	return s
-}
-
-// Check ends the test on an error.
-func Check(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
-// Eventually ends the test unless holds comes true, and returns how long that took.
-func Eventually(tb testing.TB, what string, holds func() bool) time.Duration {
-	tb.Helper()
-	began := time.Now()
-	for !holds() {
-		if time.Since(began) > 20*time.Second {
-			tb.Fatalf("gave up waiting for %s", what)
-		}
-		time.Sleep(20 * time.Millisecond)
-	}
-	return time.Since(began)
 }
 
 // Kill ends the server with SIGKILL.
@@ -110,7 +90,7 @@ func (s *Server) Events(message string, attributes ...string) (events []map[stri
 // Await waits for a record, as Events selects them, and returns the first.
 func (s *Server) Await(message string, attributes ...string) map[string]any {
 	s.tb.Helper()
-	Eventually(s.tb, "the event "+message+" "+strings.Join(attributes, " "), func() bool { return len(s.Events(message, attributes...)) > 0 })
+	kerneltest.Eventually(s.tb, "the event "+message+" "+strings.Join(attributes, " "), func() bool { return len(s.Events(message, attributes...)) > 0 })
 	return s.Events(message, attributes...)[0]
 }
 
@@ -136,7 +116,7 @@ func (s *Server) Unprivileged(name string) {
 	}
 	for _, path := range threads {
 		status, err := os.ReadFile(path)
-		Check(s.tb, err)
+		kerneltest.Must(s.tb, err)
 		const nobody, none = "\t65534\t65534\t65534\t65534\n", "\t0000000000000000\n"
 		for _, want := range []string{"Uid:" + nobody, "Gid:" + nobody, "CapPrm:" + none, "CapEff:" + none, "CapAmb:" + none, "NoNewPrivs:\t1"} {
 			if !strings.Contains(string(status), want) {
@@ -182,11 +162,11 @@ func (s *Server) Scrape() Metrics {
 	}
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(strings.NewReader(body))
-	Check(s.tb, err)
+	kerneltest.Must(s.tb, err)
 	m := Metrics{Text: body}
 	for _, family := range families {
 		samples, err := expfmt.ExtractSamples(&expfmt.DecodeOptions{}, family)
-		Check(s.tb, err)
+		kerneltest.Must(s.tb, err)
 		m.Samples = append(m.Samples, samples...)
 	}
 	return m
@@ -212,21 +192,21 @@ func (m Metrics) Sum(name string, labels ...string) float64 {
 func Certificate(tb testing.TB, dir, ip string) *tls.Config {
 	tb.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	Check(tb, err)
+	kerneltest.Must(tb, err)
 	template := &x509.Certificate{
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
 		IPAddresses: []net.IP{net.ParseIP(ip)}, IsCA: true, BasicConstraintsValid: true,
 	}
 	template.Subject.CommonName = rand.Text()
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	Check(tb, err)
+	kerneltest.Must(tb, err)
 	private, err := x509.MarshalPKCS8PrivateKey(key)
-	Check(tb, err)
+	kerneltest.Must(tb, err)
 	certPEM, keyPEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private})
-	Check(tb, os.WriteFile(filepath.Join(dir, "cert.pem"), certPEM, 0o600))
-	Check(tb, os.WriteFile(filepath.Join(dir, "key.pem"), keyPEM, 0o600))
+	kerneltest.Must(tb, os.WriteFile(filepath.Join(dir, "cert.pem"), certPEM, 0o600))
+	kerneltest.Must(tb, os.WriteFile(filepath.Join(dir, "key.pem"), keyPEM, 0o600))
 	pair, err := tls.X509KeyPair(certPEM, keyPEM)
-	Check(tb, err)
+	kerneltest.Must(tb, err)
 	config := &tls.Config{RootCAs: x509.NewCertPool(), Certificates: []tls.Certificate{pair}}
 	config.RootCAs.AppendCertsFromPEM(certPEM)
 	return config

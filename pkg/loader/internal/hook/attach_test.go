@@ -42,12 +42,12 @@ func TestAttachAndDetachAreRepeatable(t *testing.T) {
 		first := r.hooks()
 		for _, again := range []Mode{mode, Auto} {
 			_, err := Attach([]string{"a"}, again, newCounter(r).programs)
-			must(r, err)
+			kerneltest.Must(r, err)
 		}
 		r.want(hookInMode[mode])
 		r.wantChargedOnce("a", "a")
-		must(r, Detach(first, nil))
-		must(r, Detach(first, nil))
+		kerneltest.Must(r, Detach(first, nil))
+		kerneltest.Must(r, Detach(first, nil))
 		r.want()
 		if r.hasClsact("a") {
 			r.Error("weir left its qdisc behind")
@@ -83,7 +83,7 @@ func TestChangeOfModeLeavesNoGap(t *testing.T) {
 				r.wantChargedOnce("a", "a") // just before each new hook goes on
 				return r.programs(v)
 			})
-			must(r, err)
+			kerneltest.Must(r, err)
 			r.want(hookInMode[mode])
 			r.wantChargedOnce("a", "a")
 		}
@@ -104,7 +104,7 @@ func TestFallbackQuotesTheDriver(t *testing.T) {
 		veth.PeerName, veth.NumRxQueues, veth.NumTxQueues = "ap", 1, 4
 		r.add(veth)
 		found, err := Inspect([]string{"a"})
-		must(r, err)
+		kerneltest.Must(r, err)
 		if found[0].Mode != fallback {
 			t.Errorf("predicted %+v", found[0])
 		}
@@ -118,12 +118,12 @@ func TestJumboFramesUseFrags(t *testing.T) {
 		r.veths("a", "b")
 		// veth judges by its peer's MTU, so b finds out only by being refused.
 		for _, name := range []string{"a", "ap", "bp"} {
-			must(r, netlink.LinkSetMTU(r.link(name), 9000))
+			kerneltest.Must(r, netlink.LinkSetMTU(r.link(name), 9000))
 		}
 		if notes := r.attach(Auto, "a", "b"); len(notes) > 0 {
 			t.Errorf("notes: %q", notes)
 		}
-		must(r, Swap(r.hooks(), newCounter(r).programs))
+		kerneltest.Must(r, Swap(r.hooks(), newCounter(r).programs))
 		r.want("a:native:weir_f", "b:native:weir_f")
 	})
 }
@@ -134,7 +134,7 @@ func TestTunIsRawIP(t *testing.T) {
 		r.add(tun)
 		r.Cleanup(func() { _ = tun.Fds[0].Close() })
 		predicted, err := Inspect([]string{"a"})
-		must(r, err)
+		kerneltest.Must(r, err)
 		want := mode
 		if mode == Native { // which only tap has
 			mode, want = Auto, predicted[0].Mode
@@ -144,7 +144,7 @@ func TestTunIsRawIP(t *testing.T) {
 			r.Errorf("got %+v", h)
 		}
 		_, err = tun.Fds[0].Write(append([]byte{0x45}, make([]byte, 39)...))
-		must(r, err)
+		kerneltest.Must(r, err)
 		r.wantTotal(r.counter, 1)
 	})
 }
@@ -179,7 +179,7 @@ func TestAnotherToolsXDPProgramIsLeftWorking(t *testing.T) {
 		wantText(t, r.attach(Auto, "a"), "weird_tool", "tc mode")
 		r.wantChargedOnce("a", "a")
 		r.wantTotal(other, 10)
-		must(r, Detach(r.hooks(), nil))
+		kerneltest.Must(r, Detach(r.hooks(), nil))
 		if !r.link("a").Attrs().Xdp.Attached {
 			t.Error("the other program is gone")
 		}
@@ -207,17 +207,17 @@ func ingressFilter(r *rig, name string) netlink.FilterAttrs {
 func TestTCRunsAheadOfOtherFilters(t *testing.T) {
 	inNamespace(t, func(r *rig) {
 		r.veths("a")
-		must(r, sendOne(clsactRequest(unix.RTM_NEWQDISC, unix.NLM_F_CREATE, r.link("a").Attrs().Index)))
+		kerneltest.Must(r, sendOne(clsactRequest(unix.RTM_NEWQDISC, unix.NLM_F_CREATE, r.link("a").Attrs().Index)))
 		// Without direct action its result is a match, which ends the chain.
 		other := newCounter(r)
-		must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: ingressFilter(r, "a"), Name: "other", Fd: other.load("other", Variant{TC: true}).FD()}))
+		kerneltest.Must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: ingressFilter(r, "a"), Name: "other", Fd: other.load("other", Variant{TC: true}).FD()}))
 		r.attach(TC, "a")
-		must(r, Swap(r.hooks(), r.programs))
+		kerneltest.Must(r, Swap(r.hooks(), r.programs))
 		r.wantChargedOnce("a", "a")
 		r.wantTotal(other, 10)
-		must(r, Detach(r.hooks(), nil))
+		kerneltest.Must(r, Detach(r.hooks(), nil))
 		found, err := Inspect([]string{"a"})
-		must(r, err)
+		kerneltest.Must(r, err)
 		wantText(t, found[0].Others, "tc: bpf other, priority 1")
 	})
 }
@@ -228,8 +228,8 @@ func TestTCKeepsAQdiscThatOthersUse(t *testing.T) {
 		r.attach(TC, "a")
 		egress := ingressFilter(r, "a")
 		egress.Parent = netlink.HANDLE_MIN_EGRESS
-		must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: egress, Name: "other", Fd: r.load("other", Variant{TC: true}).FD()}))
-		must(r, Detach(r.hooks(), nil))
+		kerneltest.Must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: egress, Name: "other", Fd: r.load("other", Variant{TC: true}).FD()}))
+		kerneltest.Must(r, Detach(r.hooks(), nil))
 		if !r.hasClsact("a") {
 			t.Error("the qdisc went, and the egress filter with it")
 		}
@@ -240,12 +240,12 @@ func TestTCSaysWhenItCannotBeFirst(t *testing.T) {
 	inNamespace(t, func(r *rig) {
 		r.veths("a")
 		attrs := ingressFilter(r, "a")
-		must(r, netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: attrs.LinkIndex, Parent: netlink.HANDLE_INGRESS}}))
+		kerneltest.Must(r, netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: attrs.LinkIndex, Parent: netlink.HANDLE_INGRESS}}))
 		attrs.Protocol = unix.ETH_P_IP
-		must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: attrs, Name: "other", Fd: r.load("other", Variant{TC: true}).FD()}))
+		kerneltest.Must(r, netlink.FilterAdd(&netlink.BpfFilter{FilterAttrs: attrs, Name: "other", Fd: r.load("other", Variant{TC: true}).FD()}))
 		wantText(t, r.attach(TC, "a"), "priorities before 2")
 		r.wantChargedOnce("a", "a")
-		must(r, Detach(r.hooks(), nil))
+		kerneltest.Must(r, Detach(r.hooks(), nil))
 		r.want()
 	})
 }

@@ -19,12 +19,12 @@ func TestBridgeAndPortsChargeOnceInAnyOrder(t *testing.T) {
 				notes = r.attach(Auto, names...)
 			}
 			wantText(t, notes, "br: standing by", "a, b")
-			must(r, Swap(r.hooks(), r.programs))
+			kerneltest.Must(r, Swap(r.hooks(), r.programs))
 			r.want("a:native:weir", "b:native:weir", "br:tc:weir_ts")
 			wantText(t, r.hooks("br")[0].CoveredBy, "[a b]")
 			r.wantChargedOnce("a", "br")
 
-			must(r, Detach(r.hooks("a", "b"), r.programs))
+			kerneltest.Must(r, Detach(r.hooks("a", "b"), r.programs))
 			r.want("br:tc:weir_t")
 			r.wantChargedOnce("a", "br")
 		})
@@ -45,7 +45,7 @@ func TestPartialCoverIsRefused(t *testing.T) {
 			t.Fatalf("got %v", err)
 		}
 		wantText(t, err, "weir detach a b, or: weir detach a br")
-		must(r, Detach(r.hooks("a", "br"), nil))
+		kerneltest.Must(r, Detach(r.hooks("a", "br"), nil))
 		r.want("b:native:weir")
 	})
 }
@@ -57,7 +57,7 @@ func TestANewPortIsReportedAndClosedByTheNextSwap(t *testing.T) {
 		r.veths("b")
 		r.enslave("br", "b")
 		wantText(t, r.hooks("br")[0].Warning(), "not protected", "weir attach b")
-		must(r, Swap(r.hooks(), r.programs))
+		kerneltest.Must(r, Swap(r.hooks(), r.programs))
 		r.wantChargedOnce("b", "br")
 		wantText(t, r.hooks("br")[0].Warning(), "already charged", "weir attach br b")
 		r.attach(Auto, "br", "b")
@@ -77,7 +77,7 @@ func TestCoverReachesThroughAnUnprotectedLayer(t *testing.T) {
 		r.attach(Generic, "a")
 		r.want("a:generic:weir", "mv:tc:weir_ts")
 		r.wantChargedOnce("a", "mv")
-		must(r, Detach(r.hooks(), nil))
+		kerneltest.Must(r, Detach(r.hooks(), nil))
 		r.want()
 	})
 }
@@ -88,7 +88,7 @@ func TestLayersStackedAfterAttaching(t *testing.T) {
 		r.veths("a")
 		r.attach(Generic, "a", "br")
 		r.enslave("br", "a")
-		must(r, Swap(r.hooks(), r.programs))
+		kerneltest.Must(r, Swap(r.hooks(), r.programs))
 		r.want("a:generic:weir", "br:tc:weir_ts")
 		r.wantChargedOnce("a", "br")
 	})
@@ -105,15 +105,15 @@ func TestAutoDoesNotPinAnotherToolsProgramBelow(t *testing.T) {
 
 func BenchmarkListAmong2000Veths(b *testing.B) {
 	kerneltest.Require(b)
-	must(b, kerneltest.Namespace(b).Do(func() error {
+	kerneltest.Must(b, kerneltest.Namespace(b).Do(func() error {
 		for i := range 1000 {
 			veth := netlink.NewVeth(named(fmt.Sprint("a", i)))
 			veth.PeerName = fmt.Sprint("b", i)
-			must(b, netlink.LinkAdd(veth))
+			kerneltest.Must(b, netlink.LinkAdd(veth))
 		}
 		for b.Loop() {
 			_, err := List()
-			must(b, err)
+			kerneltest.Must(b, err)
 		}
 		return nil
 	}))

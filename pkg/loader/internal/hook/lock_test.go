@@ -8,11 +8,13 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 func TestLockAdmitsOneWriterAndLeavesNoFiles(t *testing.T) {
 	dir := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(dir, "netns-1.lock"), nil, 0o600)) // a killed writer's
+	kerneltest.Must(t, os.WriteFile(filepath.Join(dir, "netns-1.lock"), nil, 0o600)) // a killed writer's
 	var holders atomic.Int32
 	var writers sync.WaitGroup
 	for range 8 {
@@ -41,7 +43,7 @@ func TestLockAdmitsOneWriterAndLeavesNoFiles(t *testing.T) {
 func TestLockIsPrivateBoundedAndPerNamespace(t *testing.T) {
 	dir := t.TempDir()
 	unlock, err := lock(dir, 0)
-	must(t, err)
+	kerneltest.Must(t, err)
 	defer unlock()
 	files, _ := os.ReadDir(dir)
 	if info, _ := files[0].Info(); info.Mode().Perm() != 0o600 {
@@ -49,7 +51,7 @@ func TestLockIsPrivateBoundedAndPerNamespace(t *testing.T) {
 	}
 	inNamespace(t, func(r *rig) {
 		unlock, err := lock(dir, 0)
-		must(r, err)
+		kerneltest.Must(r, err)
 		unlock()
 	})
 	if _, err := lock(dir, 20*time.Millisecond); !errors.Is(err, ErrBusy) {

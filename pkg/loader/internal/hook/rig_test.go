@@ -22,13 +22,6 @@ const (
 	tcNext  = -1
 )
 
-func must(tb testing.TB, err error) {
-	tb.Helper()
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func wantText(t *testing.T, got any, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -48,7 +41,7 @@ type counter struct {
 func newCounter(tb testing.TB) *counter {
 	tb.Helper()
 	count, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
-	must(tb, err)
+	kerneltest.Must(tb, err)
 	tb.Cleanup(func() { _ = count.Close() })
 	return &counter{tb, count, map[Variant]*ebpf.Program{}}
 }
@@ -68,7 +61,7 @@ func (c *counter) load(name string, v Variant) *ebpf.Program {
 	}
 	spec.Instructions = append(spec.Instructions, asm.Mov.Imm(asm.R0, verdict), asm.Return())
 	program, err := ebpf.NewProgram(spec)
-	must(c.tb, err)
+	kerneltest.Must(c.tb, err)
 	c.tb.Cleanup(func() { _ = program.Close() })
 	return program
 }
@@ -81,7 +74,7 @@ func (c *counter) programs(v Variant) (*ebpf.Program, error) {
 }
 
 func (c *counter) total() (n uint64) {
-	must(c.tb, c.count.Lookup(uint32(0), &n))
+	kerneltest.Must(c.tb, c.count.Lookup(uint32(0), &n))
 	return n
 }
 
@@ -96,8 +89,8 @@ func inNamespace(t *testing.T, test func(*rig)) {
 	t.Helper()
 	kerneltest.Require(t)
 	namespace := kerneltest.Namespace(t)
-	must(t, namespace.Sysctl("ipv6/conf/default/disable_ipv6", "1"))
-	must(t, namespace.Do(func() error {
+	kerneltest.Must(t, namespace.Sysctl("ipv6/conf/default/disable_ipv6", "1"))
+	kerneltest.Must(t, namespace.Do(func() error {
 		test(&rig{t, newCounter(t), namespace})
 		return nil
 	}))
@@ -105,13 +98,13 @@ func inNamespace(t *testing.T, test func(*rig)) {
 
 func (r *rig) link(name string) netlink.Link {
 	link, err := netlink.LinkByName(name)
-	must(r, err)
+	kerneltest.Must(r, err)
 	return link
 }
 
 func (r *rig) add(link netlink.Link) {
-	must(r, netlink.LinkAdd(link))
-	must(r, netlink.LinkSetUp(link))
+	kerneltest.Must(r, netlink.LinkAdd(link))
+	kerneltest.Must(r, netlink.LinkSetUp(link))
 }
 
 func named(name string) netlink.LinkAttrs {
@@ -132,15 +125,15 @@ func (r *rig) veths(names ...string) {
 		veth := netlink.NewVeth(named(name))
 		veth.PeerName = name + "p"
 		r.add(veth)
-		must(r, netlink.LinkSetUp(r.link(veth.PeerName)))
+		kerneltest.Must(r, netlink.LinkSetUp(r.link(veth.PeerName)))
 	}
 }
 
 func (r *rig) enslave(master string, ports ...string) {
 	for _, port := range ports {
-		must(r, netlink.LinkSetDown(r.link(port)))
-		must(r, netlink.LinkSetMaster(r.link(port), r.link(master)))
-		must(r, netlink.LinkSetUp(r.link(port)))
+		kerneltest.Must(r, netlink.LinkSetDown(r.link(port)))
+		kerneltest.Must(r, netlink.LinkSetMaster(r.link(port), r.link(master)))
+		kerneltest.Must(r, netlink.LinkSetUp(r.link(port)))
 		r.waitUntilUp(port)
 	}
 }
@@ -167,14 +160,14 @@ func (r *rig) bridge(ports ...string) {
 func (r *rig) attach(mode Mode, names ...string) []string {
 	r.Helper()
 	notes, err := Attach(names, mode, r.programs)
-	must(r, err)
+	kerneltest.Must(r, err)
 	return notes
 }
 
 // hooks lists the hooks on the named interfaces, or all.
 func (r *rig) hooks(names ...string) []Hook {
 	hooks, err := List()
-	must(r, err)
+	kerneltest.Must(r, err)
 	return slices.DeleteFunc(hooks, func(h Hook) bool { return len(names) > 0 && !slices.Contains(names, h.Name) })
 }
 
@@ -194,13 +187,13 @@ func (r *rig) want(want ...string) {
 
 func (r *rig) foreignXDP(name string) *counter {
 	other := newCounter(r)
-	must(r, netlink.LinkSetXdpFd(r.link(name), other.load("weird_tool", Variant{}).FD()))
+	kerneltest.Must(r, netlink.LinkSetXdpFd(r.link(name), other.load("weird_tool", Variant{}).FD()))
 	return other
 }
 
 func (r *rig) hasClsact(name string) bool {
 	qdiscs, err := netlink.QdiscList(r.link(name))
-	must(r, err)
+	kerneltest.Must(r, err)
 	return slices.ContainsFunc(qdiscs, func(q netlink.Qdisc) bool { return q.Type() == "clsact" })
 }
 
@@ -213,12 +206,12 @@ func frameTo(mac net.HardwareAddr, tag ...byte) []byte {
 func (r *rig) wantChargedOnce(veth, to string, tag ...byte) {
 	r.Helper()
 	sender, err := r.namespace.NewSender(veth + "p")
-	must(r, err)
+	kerneltest.Must(r, err)
 	defer sender.Close()
 	before := r.total()
 	const frames = 10
 	_, err = sender.Send(slices.Repeat([][]byte{frameTo(r.link(to).Attrs().HardwareAddr, tag...)}, frames)...)
-	must(r, err)
+	kerneltest.Must(r, err)
 	r.wantTotal(r.counter, before+frames)
 }
 

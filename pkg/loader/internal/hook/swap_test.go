@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
+
+	"github.com/weir-xdp/weir/internal/testbed/kerneltest"
 )
 
 func TestSwapMissesNoPacket(t *testing.T) {
@@ -17,7 +19,7 @@ func TestSwapMissesNoPacket(t *testing.T) {
 		r.veths("a")
 		r.attach(mode, "a")
 		sender, err := r.namespace.NewSender("ap")
-		must(r, err)
+		kerneltest.Must(r, err)
 		defer sender.Close()
 		frame := frameTo(r.link("a").Attrs().HardwareAddr)
 		var stop atomic.Bool
@@ -34,7 +36,7 @@ func TestSwapMissesNoPacket(t *testing.T) {
 		for range 20 {
 			clear(r.loaded)
 			old := r.hooks()
-			must(r, Swap(old, r.programs))
+			kerneltest.Must(r, Swap(old, r.programs))
 			if r.hooks()[0].Program == old[0].Program {
 				r.Fatal("the program is the same")
 			}
@@ -68,13 +70,13 @@ func TestAKillInAChangeOfModeIsRepaired(t *testing.T) {
 		r.veths("a")
 		for _, repair := range []func(){
 			func() { r.attach(Auto, "a") },
-			func() { must(r, Swap(r.hooks(), r.programs)) },
+			func() { kerneltest.Must(r, Swap(r.hooks(), r.programs)) },
 		} {
 			r.attach(Native, "a")
 			_, err := transact(r.programs, func(t *transaction) error {
 				return t.place(t.byIndex[r.link("a").Attrs().Index], TC, false)
 			})
-			must(r, err)
+			kerneltest.Must(r, err)
 			r.want("a:native:weir", "a:tc:weir_t")
 			repair()
 			r.want("a:native:weir")
@@ -86,9 +88,9 @@ func TestAKilledSwapChangesAllInterfacesOrNone(t *testing.T) {
 	const variable = "HOOK_TEST_SWAPPER"
 	if os.Getenv(variable) != "" {
 		hooks, err := List()
-		must(t, err)
+		kerneltest.Must(t, err)
 		for range 500 {
-			must(t, Swap(hooks, newCounter(t).programs))
+			kerneltest.Must(t, Swap(hooks, newCounter(t).programs))
 			fmt.Println("swapped")
 		}
 		return
@@ -107,12 +109,12 @@ func TestAKilledSwapChangesAllInterfacesOrNone(t *testing.T) {
 			swapper := r.namespace.Command(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
 			swapper.Env = append(os.Environ(), variable+"=1")
 			output, err := swapper.StdoutPipe()
-			must(t, err)
-			must(t, swapper.Start())
+			kerneltest.Must(t, err)
+			kerneltest.Must(t, swapper.Start())
 			_, err = output.Read(make([]byte, 1))
-			must(t, err)
+			kerneltest.Must(t, err)
 			time.Sleep(time.Duration(random.IntN(5000)) * time.Microsecond)
-			must(t, swapper.Process.Kill())
+			kerneltest.Must(t, swapper.Process.Kill())
 			_ = swapper.Wait()
 			hooks := r.hooks()
 			mixed := slices.ContainsFunc(hooks, func(h Hook) bool { return h.Program != hooks[0].Program })

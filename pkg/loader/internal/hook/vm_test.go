@@ -22,7 +22,7 @@ func TestVLANOnABondChargesOnce(t *testing.T) {
 
 		// Native XDP on a bond runs on its ports.
 		r.attach(Auto, "vlan", "bond")
-		must(r, Swap(r.hooks(), r.programs))
+		kerneltest.Must(r, Swap(r.hooks(), r.programs))
 		r.want("bond:native:weir", "vlan:tc:weir_ts")
 		r.wantChargedOnce("a", "vlan", tag...)
 
@@ -30,7 +30,7 @@ func TestVLANOnABondChargesOnce(t *testing.T) {
 		r.want("a:native:weir", "b:native:weir", "bond:tc:weir_ts", "vlan:tc:weir_ts")
 		r.wantChargedOnce("b", "vlan", tag...)
 
-		must(r, Detach(r.hooks("a", "b", "bond"), r.programs))
+		kerneltest.Must(r, Detach(r.hooks("a", "b", "bond"), r.programs))
 		r.want("vlan:tc:weir_t")
 		r.wantChargedOnce("a", "vlan", tag...)
 	})
@@ -48,15 +48,15 @@ func TestWireGuardIsRawIP(t *testing.T) {
 
 func TestVirtioNetGetsThePredictedMode(t *testing.T) {
 	host := kerneltest.VirtioPair(t).Host
-	must(t, host.Do(func() error {
+	kerneltest.Must(t, host.Do(func() error {
 		r := &rig{t, newCounter(t), host.Namespace}
 		for _, mtu := range []int{9000, 1500} {
-			must(t, netlink.LinkSetMTU(r.link(host.Name), mtu))
+			kerneltest.Must(t, netlink.LinkSetMTU(r.link(host.Name), mtu))
 			predicted, err := Inspect([]string{host.Name})
-			must(t, err)
+			kerneltest.Must(t, err)
 			notes := r.attach(Auto, host.Name)
 			hooks := r.hooks()
-			must(t, Detach(hooks, nil))
+			kerneltest.Must(t, Detach(hooks, nil))
 			if hooks[0].Mode != predicted[0].Mode {
 				t.Errorf("MTU %d: predicted %s, got %s: %q", mtu, predicted[0].Mode, hooks[0].Mode, notes)
 			}
