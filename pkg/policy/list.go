@@ -66,7 +66,7 @@ func ReadList(r io.Reader, name string, options ListOptions, add func(Range)) (i
 	return list.entries, nil
 }
 
-var leadingComments = regexp.MustCompile(`^(\s*(#|//|;)[^\r\n]*\r?\n)*`)
+var leadingComments = regexp.MustCompile(`^(\s*(#|//|;)[^\r\n]*\r?[\r\n])*`)
 
 // listReader holds what the text and JSON readers share: the checks on each entry, and the results.
 type listReader struct {

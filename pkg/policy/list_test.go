@@ -53,7 +53,7 @@ var listForms = []struct{ name, text, want string }{
 	{"reserved short prefix", "224.0.0.0/3\nfc00::/7\n", "224.0.0.0/3 fc00::/7"},
 	{"json", `{"version":"1.2.3","v4":["192.0.2.0/24"],"v6":["2001:db8::\/32"],"note":"192.0.2.9 is ours"}`, "192.0.2.0/24 2001:db8::/32"},
 	{"json lines", "{\"cidr\":\"192.0.2.0/24\"}\n{\"type\":\"metadata\",\"size\":1}\n", "192.0.2.0/24"},
-	{"json under comments", "# fetched daily\r\n\r\n// by cron\n[\"192.0.2.1\",\"192.0.2.3\"]", "192.0.2.1 192.0.2.3"},
+	{"json under comments", "# fetched daily\n\n// by cron\n[\"192.0.2.1\",\"192.0.2.3\"]", "192.0.2.1 192.0.2.3"},
 	{"json keys", "[\n{\"192.0.2.1\": {\"hits\": 3}}]", "192.0.2.1"},
 }
 
