@@ -89,8 +89,24 @@ INLINE void copy_out(void *ctx, enum site site, const struct packet *packet, __u
 	bpf_ringbuf_submit(sample, 0);
 }
 
+/* Whether a packet is in top's sample. It is drawn once, by whichever copy of the path ends first.
+ */
+enum sample {
+	NOT_DRAWN = 1,
+	SAMPLED,
+	LEFT_OUT
+};
+
+INLINE enum sample draw_sample(__u64 now)
+{
+	if (control.watch_until <= now)
+		return LEFT_OUT;
+	return bpf_get_prandom_u32() & ((1U << (control.watch_shift & 31)) - 1) ? LEFT_OUT :
+										  SAMPLED;
+}
+
 INLINE int listen(void *ctx, enum site site, const struct packet *packet, __u32 index,
-		  __u32 outcome)
+		  __u32 outcome, __u32 sample)
 {
 	rule_t *rule = rule_at(index);
 	bool refused = outcome >= REASON_DENIED;
@@ -99,7 +115,7 @@ INLINE int listen(void *ctx, enum site site, const struct packet *packet, __u32 
 		return 0;
 	__u32 shift = control.watch_shift & 31;
 
-	if (control.watch_until > packet->now && !(bpf_get_prandom_u32() & ((1U << shift) - 1))) {
+	if ((sample == NOT_DRAWN ? draw_sample(packet->now) : sample) == SAMPLED) {
 		count_talker(packet, index, false, refused, shift);
 		count_talker(packet, index, true, refused, shift);
 	}
@@ -127,12 +143,14 @@ INLINE int listen(void *ctx, enum site site, const struct packet *packet, __u32 
 	return 0;
 }
 
-GLOBAL int listen_xdp(struct xdp_md *ctx, const struct packet *packet, __u32 index, __u32 outcome)
+GLOBAL int listen_xdp(struct xdp_md *ctx, const struct packet *packet, __u32 index, __u32 outcome,
+		      __u32 sample)
 {
-	return listen(ctx, SITE_XDP, packet, index, outcome);
+	return listen(ctx, SITE_XDP, packet, index, outcome, sample);
 }
 
-GLOBAL int listen_tc(struct __sk_buff *ctx, const struct packet *packet, __u32 index, __u32 outcome)
+GLOBAL int listen_tc(struct __sk_buff *ctx, const struct packet *packet, __u32 index, __u32 outcome,
+		     __u32 sample)
 {
-	return listen(ctx, SITE_TC, packet, index, outcome);
+	return listen(ctx, SITE_TC, packet, index, outcome, sample);
 }

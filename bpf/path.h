@@ -57,7 +57,7 @@ union handover {
 		__u8 to_learn;
 		__u16 to_refund;
 		__u16 rule;
-		__u16 unfinished;
+		__u16 sample; /* an enum sample, and so never 0 when the careful copy gets it */
 	};
 	__u32 work_left; /* the first three together */
 	__u64 bits;
@@ -137,7 +137,12 @@ INLINE __u64 begin(const struct context *context, struct view view, __be16 type,
 		context->record->rule = handover.rule;
 	if (likely(handover.work_left < OUTCOMES && !anyone_listens(&packet)))
 		return handover.work_left;
-	handover.unfinished = true;
+	handover.sample = NOT_DRAWN;
+	if (handover.work_left < OUTCOMES && context->site != SITE_SIMULATION) {
+		handover.sample = draw_sample(packet.now);
+		if (handover.sample == LEFT_OUT && control.capture_until <= packet.now)
+			return handover.work_left;
+	}
 	return handover.bits;
 }
 
@@ -169,9 +174,9 @@ INLINE __u32 finish(const struct context *context, __u64 bits)
 		get_acquainted(packet, judge.index, judge.to_learn);
 
 	if (context->site == SITE_TC && anyone_listens(packet))
-		listen_tc(context->ctx, packet, judge.index, outcome);
+		listen_tc(context->ctx, packet, judge.index, outcome, handover.sample);
 	if (context->site == SITE_XDP && anyone_listens(packet))
-		listen_xdp(context->ctx, packet, judge.index, outcome);
+		listen_xdp(context->ctx, packet, judge.index, outcome, handover.sample);
 	return outcome;
 }
 

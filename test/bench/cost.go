@@ -66,6 +66,25 @@ func recordFleetUsage(editor *loader.Editor) error {
 	return buckets.Lease(time.Hour)
 }
 
+// watch does to the data path what top does during a flood that fills a 10 Gbit/s link.
+func (l *limited) watch() (stop func(), err error) {
+	err = l.pair.Host.Do(func() error {
+		running, err := loader.Open()
+		if err != nil {
+			return err
+		}
+		watch, err := running.Watch()
+		if err != nil {
+			running.Close()
+			return err
+		}
+		watch.Expect(14.88e6)
+		stop = func() { watch.Close(); running.Close() }
+		return nil
+	})
+	return stop, err
+}
+
 func (l *limited) close() {
 	for _, socket := range l.sockets {
 		_ = socket.Close()
@@ -96,6 +115,13 @@ func measure(w workload, runs, packets int) (cost, error) {
 		}); err != nil {
 			return cost{}, err
 		}
+	}
+	if w.watched {
+		stop, err := host.watch()
+		if err != nil {
+			return cost{}, err
+		}
+		defer stop()
 	}
 	d, err := driver.New(w.traffic, w.rate, host.pair.Host.Index)
 	if err != nil {

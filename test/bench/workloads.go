@@ -22,6 +22,7 @@ type workload struct {
 	connections []frame.Spec // the traffic's frames, if its ACKs belong to open connections
 	// againstOneRule replaces the baseline with weir under one rule, to time what a feature adds.
 	againstOneRule bool
+	watched        bool
 	target         float64 // least ratio, or 0 if there is none
 }
 
@@ -115,6 +116,10 @@ func workloads() []workload {
 	feature("A bandwidth limit", 0, v4, func(rate uint64) *policy.Policy {
 		return parsed(fmt.Sprintf(`rules: [{name: all, per_source: {rate: %d/s, bandwidth: 10Gbit/s}}]`, rate))()
 	}, nil)
+	feature("While top watches", 0, v4, oneRule(""), nil)
+	for i := range 3 {
+		all[len(all)-1-i].watched = true
+	}
 	feature("A fleet rule", 1/1.1, v4, oneRule(", scope: fleet"), nil)
 	return all
 }
