@@ -48,8 +48,12 @@ GLOBAL int answer_query(__u32 index)
 		coarse_clock(&packet.now, true);
 		packet.precise_now = precise_clock();
 	}
-	if (query->debit)
-		return !operate(&judge, query->debit_meter, DEBIT, query->debit, true);
+	if (query->withhold) {
+		__u64 owed = operate(&judge, query->meter, PEEK, 0, true);
+		__u64 debit = excess(query->least_owed, owed) + query->debit;
+
+		return debit && operate(&judge, query->meter, DEBIT, debit, true);
+	}
 
 	query->standing = standing_of(&judge, false, true);
 	query->banned_for = auto_banned_for(&packet, judge.rule);

@@ -439,8 +439,12 @@ struct record {
 
 struct query {
 	struct address address;
-	__u64 debit; /* charged to the bucket of debit_meter, if not 0 */
-	__u32 debit_meter;
+	/* To withhold tokens, the bucket of meter is made to owe least_owed, and then charged
+	 * debit. */
+	__u64 least_owed;
+	__u64 debit;
+	__u16 withhold;
+	__u16 meter;
 	__u32 family;
 	__u32 rule;
 	__u32 standing; /* from here on, the answer */

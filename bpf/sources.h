@@ -102,12 +102,14 @@ INLINE void record_usage(const struct bucket_key *key, __u64 used)
 		__sync_fetch_and_add(total, used);
 }
 
-/* The tokens between two times, to the nearest whole sample. Costs nothing between samples. */
-INLINE __u64 usage_sample(const struct request *request, __u64 from, __u64 cost)
+/* The tokens between two times, to the nearest whole sample. A source's first packet is left out.
+ */
+INLINE __u64 usage_sample(const struct request *request, __u64 from, __u64 cost, bool found)
 {
 	if (!uses(request->packet, USES_FLEET) ||
-	    likely((from ^ (from + cost)) >> USAGE_SHIFT == 0) || !request->meter->fleet ||
-	    request->operation != TAKE || control.fleet_until <= request->packet->now)
+	    likely((from ^ (from + cost)) >> USAGE_SHIFT == 0) || !found ||
+	    !request->meter->fleet || request->operation != TAKE ||
+	    control.fleet_until <= request->packet->now)
 		return 0;
 	return cost > 1ULL << USAGE_SHIFT ? cost : 1ULL << USAGE_SHIFT;
 }
@@ -246,8 +248,7 @@ INLINE __u64 attempt_keyed(const struct request *request, struct tally *tally, b
 			line->ghost = 0;
 			heavy = true;
 		}
-		if (found)
-			used = usage_sample(request, now + debt, cost);
+		used = usage_sample(request, now + debt, cost, found);
 		if (!careful && unlikely(used))
 			return TRY_AGAIN;
 		if (!careful && unlikely(heavy)) {

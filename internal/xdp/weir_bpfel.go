@@ -355,16 +355,18 @@ type WeirPolicySettings struct {
 }
 
 type WeirQuery struct {
-	_          structs.HostLayout
-	Address    WeirAddress
-	Debit      uint64
-	DebitMeter uint32
-	Family     uint32
-	Rule       uint32
-	Standing   uint32
-	BannedFor  uint64
-	Owed       [10]uint64
-	Excess     [10]uint64
+	_         structs.HostLayout
+	Address   WeirAddress
+	LeastOwed uint64
+	Debit     uint64
+	Withhold  uint16
+	Meter     uint16
+	Family    uint32
+	Rule      uint32
+	Standing  uint32
+	BannedFor uint64
+	Owed      [10]uint64
+	Excess    [10]uint64
 }
 
 type WeirReason uint32

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"slices"
+
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -117,27 +117,16 @@ func (f *FleetBuckets) Drain(visit func(FleetSource, time.Duration)) error {
 
 // Withhold takes tokens from sources' buckets.
 func (f *FleetBuckets) Withhold(withholdings []Withholding) error {
-	const batchSize = 256 // little time passes between reading a bucket and charging it
-	for batch := range slices.Chunk(withholdings, batchSize) {
-		f.queries = f.queries[:0]
-		for _, w := range batch {
-			address, family := xdp.AddressOf(w.Prefix.Addr())
-			place := &f.places[w.Meter]
-			f.queries = append(f.queries, xdp.WeirQuery{Address: address, Family: uint32(family), Rule: place.rule, DebitMeter: place.kind})
-		}
-		if err := f.limiter.query(f.queries); err != nil {
-			return err
-		}
-		for i, w := range batch {
-			query := &f.queries[i]
-			tokens := f.Meters[w.Meter].Window - xdp.Duration(query.Owed[query.DebitMeter])
-			query.Debit = xdp.Word(max(0, tokens-w.Leave) + w.Debit)
-		}
-		if err := f.limiter.query(f.queries); err != nil {
-			return err
-		}
+	f.queries = f.queries[:0]
+	for _, w := range withholdings {
+		address, family := xdp.AddressOf(w.Prefix.Addr())
+		place := &f.places[w.Meter]
+		f.queries = append(f.queries, xdp.WeirQuery{
+			Address: address, Family: uint32(family), Rule: place.rule, Withhold: 1, Meter: uint16(place.kind),
+			LeastOwed: xdp.Word(max(0, f.Meters[w.Meter].Window-w.Leave)), Debit: xdp.Word(w.Debit),
+		})
 	}
-	return nil
+	return f.limiter.query(f.queries)
 }
 
 // BanRevision returns a number that changes whenever an operator's ban is added, replaced or lifted.

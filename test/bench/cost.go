@@ -128,26 +128,38 @@ func measure(w workload, runs, packets int) (cost, error) {
 		return cost{}, err
 	}
 	defer d.Close()
-	rival := d.Baseline()
-	if w.againstOneRule {
+	rival, rivalDriver := d.Baseline(), d
+	switch w.group {
+	case features:
 		plain, err := attach(oneRule("")(w.rate), nil)
 		if err != nil {
 			return cost{}, err
 		}
 		defer plain.close()
 		rival = plain.program
+	case scaling:
+		alone := w.traffic
+		alone.CPUs = 1
+		if rivalDriver, err = driver.New(alone, w.rate, host.pair.Host.Index); err != nil {
+			return cost{}, err
+		}
+		defer rivalDriver.Close()
+		rival = host.program
 	}
 
+	net := func(d *driver.Driver, program *ebpf.Program) float64 {
+		empty, emptyErr := d.Time(host.pair.Host.Namespace, d.Empty(), packets)
+		whole, wholeErr := d.Time(host.pair.Host.Namespace, program, packets)
+		err = errors.Join(err, emptyErr, wholeErr)
+		return whole - empty
+	}
 	var others, weirs, ratios []float64
 	for run := range runs + 1 {
-		var times [3]float64
-		for i, program := range []*ebpf.Program{d.Empty(), host.program, rival} {
-			var timeErr error
-			times[i], timeErr = d.Time(host.pair.Host.Namespace, program, packets)
-			err = errors.Join(err, timeErr)
+		weir, other := net(d, host.program), net(rivalDriver, rival)
+		if w.group == scaling {
+			weir /= float64(w.traffic.CPUs)
 		}
 		if run > 0 { // the first fills the tables and drains the bursts
-			weir, other := times[1]-times[0], times[2]-times[0]
 			weirs, others, ratios = append(weirs, weir), append(others, other), append(ratios, other/weir)
 		}
 	}

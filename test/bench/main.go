@@ -23,7 +23,7 @@ func main() {
 	}
 
 	var charted []cost
-	for _, group := range []string{core, builtin, features} {
+	for _, group := range []string{core, scaling, builtin, features} {
 		rows := slices.DeleteFunc(workloads(), func(w workload) bool {
 			return w.group != group || !filter.MatchString(w.group+": "+w.name)
 		})

@@ -20,16 +20,15 @@ type workload struct {
 	policy      func() *policy.Policy // made late, since some are large
 	bans        func() []loader.Ban
 	connections []frame.Spec // the traffic's frames, if its ACKs belong to open connections
-	// againstOneRule replaces the baseline with weir under one rule, to time what a feature adds.
-	againstOneRule bool
-	watched        bool
-	target         float64 // least ratio, or 0 if there is none
+	watched     bool
+	target      float64 // least ratio, or 0 if there is none
 }
 
 const (
 	core       = "One rule, beside the baseline"
 	builtin    = "The built-in policy, beside the baseline"
 	features   = "Features, beside weir under one rule"
+	scaling    = "Two CPUs together, beside weir on one"
 	million    = 1_000_000
 	clientPort = 50_000
 )
@@ -76,6 +75,7 @@ func workloads() []workload {
 		workload{group: core, name: "Forged IPv4 under a total", traffic: from(forged, 1, v4), rate: 1000, policy: total, target: 6},
 		workload{group: core, name: "Forged IPv4 under a total, two CPUs", traffic: from(forged, 2, v4), rate: 1000, policy: total, target: 6},
 		workload{group: core, name: "Forged IPv4 under a subnet limit and a total", traffic: from(forged, 1, v4), rate: 1000, policy: subnet},
+		workload{group: scaling, name: "Forged IPv4 under a total", traffic: from(forged, 2, v4), rate: 1000, policy: total, target: 1.8},
 		workload{group: builtin, name: "Forged SYNs", traffic: from(forged, 1, syn), rate: 1000, policy: policy.Builtin, target: 1},
 		workload{group: builtin, name: "Forged ACKs, each a socket lookup", traffic: from(forged, 1, ack), rate: 1000, policy: policy.Builtin, target: 0.5},
 		workload{group: builtin, name: "A bulk upload", traffic: from(1, 1, ack), connections: []frame.Spec{ack}, rate: 1000, policy: policy.Builtin, target: 0.5},
@@ -103,7 +103,7 @@ func workloads() []workload {
 			{name: "1,000 sources passing", traffic: from(1000, 1, spec), rate: million},
 			{name: "forged", traffic: from(forged, 1, spec), rate: 1000},
 		} {
-			load.group, load.name, load.againstOneRule, load.target, load.bans = features, name+": "+load.name, true, target, bans
+			load.group, load.name, load.target, load.bans = features, name+": "+load.name, target, bans
 			load.policy = func() *policy.Policy { return p(load.rate) }
 			all = append(all, load)
 		}

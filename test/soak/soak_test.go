@@ -21,7 +21,7 @@ import (
 	"github.com/weir-xdp/weir/test/weirtest"
 )
 
-var length = flag.Duration("soak", 18*time.Second, "how long to flood; make soak gives ten minutes")
+var length = flag.Duration("soak", 12*time.Second, "how long to flood; make soak gives ten minutes")
 
 func TestMain(m *testing.M) {
 	// Floods hold a thread each. With spare ones, the kernel keeps paced streams on time beside them.

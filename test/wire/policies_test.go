@@ -83,19 +83,24 @@ func iperf3Download(b *testing.B, pair *testbed.Pair) float64 {
 	return report.End.Received.Speed
 }
 
-// BenchmarkDownload compares iperf3 under 1000/s with iperf3 under no limit, in alternating runs.
+// BenchmarkDownload compares iperf3 under a policy with iperf3 under no limit, in alternating runs.
 // Run it with -benchtime 9x.
 func BenchmarkDownload(b *testing.B) {
-	for name, floods := range map[string][]testbed.Stream{"quiet": nil, "flooded": ipv4.tcpFloods(ephemeralPort, 20_000)} {
-		b.Run(name, func(b *testing.B) {
+	for _, c := range []struct {
+		name, policy string
+		flooded      bool
+	}{{"1000 a second", perSource(thousand), false}, {"the same, flooded", perSource(thousand), true}, {"built-in", policy.BuiltinText, false}} {
+		b.Run(c.name, func(b *testing.B) {
 			pair := kerneltest.Pair(b)
 			limiter := rig.Protect(b, pair, loader.Native, "rules: []")
-			start(b, pair, floods...)
+			if c.flooded {
+				start(b, pair, ipv4.tcpFloods(ephemeralPort, 20_000)...)
+			}
 			var ratios []float64
 			for b.Loop() {
 				limiter.Apply("rules: []")
 				unlimited := iperf3Download(b, pair)
-				limiter.Apply(perSource(thousand))
+				limiter.Apply(c.policy)
 				ratios = append(ratios, iperf3Download(b, pair)/unlimited)
 			}
 			slices.Sort(ratios)
