@@ -19,7 +19,7 @@ LINT_PACKAGES ?= ./...
 AS_ROOT := -exec "'$(CURDIR)/scripts/as-root.sh'"
 
 .PHONY: build install uninstall dist demo test test-kernels test-install test-systemd soak
-.PHONY: bench bench-packets bench-peers bench-commands generate lint check-generated clean
+.PHONY: bench bench-packets bench-peers bench-commands generate lint check-generated nfpm clean
 .NOTPARALLEL:
 
 build:
@@ -90,6 +90,8 @@ check-generated:
 
 clean:
 	rm -rf bin dist
+
+nfpm: $(NFPM)
 
 $(GOLANGCI):
 	@echo "building golangci-lint $(GOLANGCI_VERSION) into $(@D)"

@@ -81,12 +81,12 @@ func query(t *testing.T, from *testbed.Namespace, server *net.UDPConn) inbound {
 }
 
 func download(t *testing.T, into *testbed.Namespace, pair *testbed.Pair, f family) inbound {
-	near, far := connect(t, into, pair.Client, f, servicePort)
+	near, far := connect(t, into, pair.Client, f)
 	return inbound{far, near}
 }
 
 func upload(t *testing.T, pair *testbed.Pair, f family) inbound {
-	far, near := connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
+	far, near := connect(t, pair.Client.Namespace, pair.Host, f)
 	return inbound{far, near}
 }
 

@@ -45,7 +45,7 @@ func TestADownloadLosesNothingWhileFloodsAreHeld(t *testing.T) {
 		// Or the client would answer the host's resets with errors, which are not part of the download.
 		rig.Run(t, pair.Client.Namespace, "ip", "route", "add", "blackhole", f.subnet.String())
 		limiter := rig.Protect(t, pair, loader.Native, perSource(thousand))
-		near, far := connect(t, pair.Host.Namespace, pair.Client, f, servicePort)
+		near, far := connect(t, pair.Host.Namespace, pair.Client, f)
 		floods := f.tcpFloods(port(near.LocalAddr()), 50_000)
 		var passed []func() uint64
 		for _, flood := range floods {
@@ -115,8 +115,8 @@ func TestTheBuiltinPolicyLeavesBulkTCPAlone(t *testing.T) {
 		t.Run(string(mode), func(t *testing.T) {
 			pair, f := kerneltest.Pair(t), families[i%2]
 			limiter := rig.Protect(t, pair, mode, policy.BuiltinText)
-			hostDialled, clientAccepted := connect(t, pair.Host.Namespace, pair.Client, f, servicePort)
-			clientDialled, hostAccepted := connect(t, pair.Client.Namespace, pair.Host, f, servicePort)
+			hostDialled, clientAccepted := connect(t, pair.Host.Namespace, pair.Client, f)
+			clientDialled, hostAccepted := connect(t, pair.Client.Namespace, pair.Host, f)
 			transfer(t, "the host downloads", clientAccepted, hostDialled)
 			transfer(t, "a client uploads", clientDialled, hostAccepted)
 			transfer(t, "a client downloads", hostAccepted, clientDialled)

@@ -169,9 +169,9 @@ func netfilterCount(t *testing.T, namespace *testbed.Namespace, from netip.Prefi
 }
 
 // connect returns both ends of a TCP connection that lasts for the test.
-func connect(t *testing.T, from *testbed.Namespace, to testbed.End, f family, port uint16) (dialled, accepted net.Conn) {
+func connect(t *testing.T, from *testbed.Namespace, to testbed.End, f family) (dialled, accepted net.Conn) {
 	t.Helper()
-	dialled, accepted, err := rig.Connect(from, to.Namespace, netip.AddrPortFrom(to.Address(f.flooder), port))
+	dialled, accepted, err := rig.Connect(from, to.Namespace, netip.AddrPortFrom(to.Address(f.flooder), servicePort))
 	kerneltest.Must(t, err)
 	t.Cleanup(func() { _, _ = dialled.Close(), accepted.Close() })
 	return dialled, accepted
