@@ -159,7 +159,7 @@ func TestSoak(t *testing.T) {
 			t.Fatalf("round %d: regulars sent %d packets and %d arrived", round, sentByRegulars, got)
 		}
 		gauges.add("MB of tables", float64(status.Tables.MemoryBytes)/1e6, 0.5)
-		gauges.add("BPF objects", objects.settled(), 0)
+		gauges.add("BPF objects", objects.settled(), 20) // top may still hold the last policy's
 		for name, pid := range processes {
 			gauges.addProcess(t, name, pid)
 		}
