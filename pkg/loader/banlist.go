@@ -17,11 +17,11 @@ import (
 // Bans returns the operator's bans that are in force, in order of address.
 func (l *Limiter) Bans() ([]Ban, error) {
 	now, reasons := l.now(), map[uint64]string{}
-	count, err := countBans(l.maps, now)
+	most, err := bansHeld(l.maps)
 	if err != nil {
 		return nil, err
 	}
-	bans := slices.Grow([]Ban(nil), count)
+	bans := slices.Grow([]Ban(nil), most)
 	err = eachEntry(l.maps[xdp.WeirMapBans], func(keys []xdp.WeirBanKey, values []xdp.WeirBan) error {
 		for i := range keys {
 			if values[i].Until > xdp.Word(now.kernel) {
@@ -89,12 +89,18 @@ func (l *Limiter) BansOf(addr netip.Addr) ([]Ban, error) {
 	return bans, nil
 }
 
-// countBans is exact while there are few. Beyond that it includes expired ones not yet swept.
-func countBans(maps mapSet, now instant) (count int, err error) {
+// bansHeld reads no ban, so it includes expired ones not yet swept.
+func bansHeld(maps mapSet) (count int, err error) {
 	err = maps.withControl(func(control *xdp.WeirControl) error {
 		count = int(control.Bans)
 		return nil
 	})
+	return count, err
+}
+
+// countBans is exact while there are few. Beyond that it is bansHeld.
+func countBans(maps mapSet, now instant) (int, error) {
+	count, err := bansHeld(maps)
 	if err != nil || count == 0 || count > fewBans {
 		return count, err
 	}

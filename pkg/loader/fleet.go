@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-
 	"time"
 
 	"github.com/cilium/ebpf"
