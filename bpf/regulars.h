@@ -71,6 +71,25 @@ INLINE __u64 regular_way(const struct regular_line *line, __u64 identity)
 	return REGULAR_WAYS;
 }
 
+/* A word of the newcomers' table holds the 16-bit tags of the last four strangers that hashed to
+ * it. With no judge, the caller has paced the write.
+ */
+INLINE bool has_come_back(const struct judge *judge, __u64 identity, bool leave_tag)
+{
+	const __u64 ones = 0x0001000100010001;
+	__u64 *slot = entry(&newcomers, identity >> settings.newcomers_shift);
+
+	if (!slot)
+		return false;
+	__u64 tag = (__u16)(identity >> 20) ?: 1, tags = READ_ONCE(*slot);
+	__u64 differences = tags ^ tag * ones;
+	bool back = (differences - ones) & ~differences & ones << 15;
+
+	if (leave_tag && (back ? (__u16)differences : !judge || may_write(judge, PACE_NEWCOMERS)))
+		WRITE_ONCE(*slot, tags << 16 | tag);
+	return back;
+}
+
 /* What the floods of a rule and of a source's subnet say about a moment. */
 enum calm {
 	IN_FLOOD,
@@ -110,7 +129,7 @@ GLOBAL __u32 calm_at_moment(const struct packet *packet, __u32 index, __u32 then
 }
 
 /* Chooses the entry for a source seen for the first time, or REGULAR_WAYS for none. */
-GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm)
+GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm, __u64 identity)
 {
 	__u64 oldest = -1ULL >> 1, learning = 0, idlest = oldest;
 
@@ -125,7 +144,11 @@ GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm)
 		oldest = lesser(oldest, rank | known << 40);
 		idlest = lesser(idlest, rank | (known ^ 1) << 40);
 	}
-	if (calm && learning < WAYS_FOR_LEARNING && (idlest >> 3) + IDLE_AFTER < now)
+	/* Clients that take turns would push each other out of the ways for learning for ever.
+	 * Unlike a scan's addresses they come back, and that earns one more way.
+	 */
+	if (calm && (idlest >> 3) + IDLE_AFTER < now &&
+	    (learning < WAYS_FOR_LEARNING || has_come_back(NULL, identity, true)))
 		return idlest % REGULAR_WAYS;
 	return learning ? oldest % REGULAR_WAYS : REGULAR_WAYS;
 }
@@ -165,7 +188,7 @@ GLOBAL int get_acquainted(struct packet *packet, __u32 index, __u32 lesson)
 	if (next != REGULAR && calm_at_moment(packet, index, now) == IN_FLOOD)
 		return 0;
 	if (way >= REGULAR_WAYS)
-		way = way_to_give(line, now, lesson == CALM_LESSON);
+		way = way_to_give(line, now, lesson == CALM_LESSON, identity);
 	if (below(&way, REGULAR_WAYS)) {
 		line->mark[way] = regular_tag(identity) | next;
 		line->seen[way] = now;
@@ -218,24 +241,6 @@ INLINE __u32 is_regular(const struct judge *judge, __u64 identity, bool careful)
 	if (!uses(judge->packet, USES_SUBNET))
 		return true;
 	return careful ? calm_at_moment(judge->packet, judge->index, seen) == CALM : NEEDS_CARE;
-}
-
-/* A word of the newcomers' table holds the 16-bit tags of the last four strangers that hashed to
- * it. */
-INLINE bool has_come_back(const struct judge *judge, __u64 identity, bool leave_tag)
-{
-	const __u64 ones = 0x0001000100010001;
-	__u64 *slot = entry(&newcomers, identity >> settings.newcomers_shift);
-
-	if (!slot)
-		return false;
-	__u64 tag = (__u16)(identity >> 20) ?: 1, tags = READ_ONCE(*slot);
-	__u64 differences = tags ^ tag * ones;
-	bool back = (differences - ones) & ~differences & ones << 15;
-
-	if (leave_tag && (back ? (__u16)differences : may_write(judge, PACE_NEWCOMERS)))
-		WRITE_ONCE(*slot, tags << 16 | tag);
-	return back;
 }
 
 /* Returns an enum standing or NEEDS_CARE. */

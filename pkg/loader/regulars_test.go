@@ -97,20 +97,42 @@ func TestClientsThatAllSendAtOnceBecomeRegulars(t *testing.T) {
 	within(t, "regulars", s.countRegulars(crowd, 500), 500, 500)
 }
 
-func TestRegularsAreLearnedAfterFloodsAndPastVisitors(t *testing.T) {
-	long(t)
-	s := simulate(t, withTotal+"tables: {regulars: 16k}")
-	for visit := range uint64(10) { // three tables' worth of regulars, who never return
-		visitors := &flow{sources: testbed.Pool(testbed.Regulars6, 5000), rate: 5000}
-		base := visitors.sources
-		visitors.sources = func(i uint64) netip.Addr {
-			bytes := base(i).As16()
-			bytes[3] = byte(visit)
-			return netip.AddrFrom16(bytes)
-		}
-		s.play(3*time.Second, visitors)
+// withIdleRegulars starts with a small table that is full of regulars who never return.
+func withIdleRegulars(t *testing.T) (s *simulation, lastVisitors *flow) {
+	s = simulate(t, withTotal+"tables: {regulars: 16k}")
+	for visit := range uint64(10) { // three tables' worth
+		base := testbed.Scatter(testbed.Regulars6).Skip(visit * 5000)
+		lastVisitors = &flow{sources: func(i uint64) netip.Addr { return base(i % 5000) }, rate: 5000}
+		s.play(3*time.Second, lastVisitors)
 		s.now += 10 * time.Minute
 	}
+	return s, lastVisitors
+}
+
+func TestClientsThatTakeTurnsDoNotKeepEachOtherOut(t *testing.T) {
+	long(t)
+	for _, period := range []time.Duration{time.Second, 30 * time.Second} {
+		s, _ := withIdleRegulars(t)
+		regulars := clients(2000, 1/period.Seconds()) // four or more in some 35 lines
+		s.play(5*period, regulars)
+		within(t, "regulars among clients that send every "+period.String(), s.countRegulars(regulars, 2000), 1998, 2000)
+	}
+}
+
+func TestAScanLeavesIdleRegularsTheirPlaces(t *testing.T) {
+	long(t)
+	s, visitors := withIdleRegulars(t)
+	scan := forged(5000)
+	s.play(5*time.Second, scan) // takes the ways that each line keeps for learning
+	before := s.countRegulars(visitors, 5000)
+	within(t, "idle regulars", before, 4500, 5000)
+	s.play(30*time.Second, scan)
+	near(t, "idle regulars after a long scan", s.countRegulars(visitors, 5000), before, 0.002)
+}
+
+func TestRegularsAreLearnedAfterFloodsAndPastVisitors(t *testing.T) {
+	long(t)
+	s, _ := withIdleRegulars(t)
 	s.play(2*time.Second, forged(200_000))
 	s.now += 2 * time.Minute
 
