@@ -65,6 +65,10 @@ func TestNeighboursResolveUnderTheHarshestPolicy(t *testing.T) {
 		t.Run(string(mode), func(t *testing.T) {
 			pair := kerneltest.PairWith(t, testbed.PairOptions{DynamicNeighbours: true})
 			received := kerneltest.Sink(t, pair.Host.Namespace)
+			// With the port closed the host would answer the flood, and so ask for the client's address first.
+			dhcpClient, err := pair.Host.NewSink(68)
+			kerneltest.Must(t, err)
+			defer dhcpClient.Close()
 			limiter := rig.Protect(t, pair, mode, harshest)
 			for _, flood := range floods {
 				stop := start(t, pair, flood.stream)
