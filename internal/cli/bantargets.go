@@ -40,7 +40,7 @@ func readBanTargets(cmd *cobra.Command, args []string, options policy.ListOption
 	}
 
 	distinct := func() {
-		slices.SortFunc(prefixes, comparePrefixes)
+		slices.SortFunc(prefixes, loader.ComparePrefixes)
 		prefixes = slices.Compact(prefixes)
 	}
 	tooMany := false
@@ -65,7 +65,7 @@ func readBanTargets(cmd *cobra.Command, args []string, options policy.ListOption
 }
 
 func holdsPrefix(sorted []netip.Prefix, prefix netip.Prefix) bool {
-	_, found := slices.BinarySearchFunc(sorted, prefix, comparePrefixes)
+	_, found := slices.BinarySearchFunc(sorted, prefix, loader.ComparePrefixes)
 	return found
 }
 

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"iter"
 	"net/netip"
@@ -100,12 +99,7 @@ func ownBans(running *loader.Limiter) ([]loader.Ban, error) {
 	return slices.DeleteFunc(bans, func(ban loader.Ban) bool { return fleet.Owns(ban.Reason) }), err
 }
 
-// comparePrefixes is the order of [loader.Limiter.Bans].
-func comparePrefixes(a, b netip.Prefix) int {
-	return cmp.Or(a.Addr().Compare(b.Addr()), a.Bits()-b.Bits())
-}
-
-func compareBans(a, b loader.Ban) int { return comparePrefixes(a.Prefix, b.Prefix) }
+func compareBans(a, b loader.Ban) int { return loader.ComparePrefixes(a.Prefix, b.Prefix) }
 
 func prefixesOfBans(bans []loader.Ban) iter.Seq[netip.Prefix] {
 	return func(yield func(netip.Prefix) bool) {

@@ -76,7 +76,7 @@ func unbanSaved(cmd *cobra.Command, store banstore.Store, prefixes []netip.Prefi
 	}
 	lifted := make([]bool, len(prefixes))
 	saved = slices.DeleteFunc(saved, func(ban loader.Ban) bool {
-		i, found := slices.BinarySearchFunc(prefixes, ban.Prefix, comparePrefixes)
+		i, found := slices.BinarySearchFunc(prefixes, ban.Prefix, loader.ComparePrefixes)
 		if found {
 			lifted[i] = true
 		}

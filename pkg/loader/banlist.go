@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -44,13 +45,14 @@ func (l *Limiter) BanMark() (mark uint64, err error) {
 	return mark, err
 }
 
+// ComparePrefixes is the order in which bans are listed. For masked prefixes it is that of
+// [netip.Prefix.Compare], without the cost of masking them again.
+func ComparePrefixes(a, b netip.Prefix) int {
+	return cmp.Or(a.Addr().Compare(b.Addr()), a.Bits()-b.Bits())
+}
+
 func sortBans(bans []Ban) {
-	slices.SortFunc(bans, func(a, b Ban) int {
-		if order := a.Prefix.Addr().Compare(b.Prefix.Addr()); order != 0 {
-			return order
-		}
-		return a.Prefix.Bits() - b.Prefix.Bits()
-	})
+	slices.SortFunc(bans, func(a, b Ban) int { return ComparePrefixes(a.Prefix, b.Prefix) })
 }
 
 func (l *Limiter) describeBan(key *xdp.WeirBanKey, value *xdp.WeirBan, reasons map[uint64]string) Ban {
@@ -118,21 +120,28 @@ func countBans(maps mapSet, now instant) (int, error) {
 
 // AutoBans returns the automatic bans in force, in order of address.
 func (l *Limiter) AutoBans() ([]Ban, error) {
+	enforces := func(rule policy.Rule) bool { return rule.Ban != nil && !rule.Observe && !l.manifest.Observe }
+	if !slices.ContainsFunc(l.manifest.Policy.Rules, enforces) {
+		return nil, nil
+	}
 	var bans []Ban
-	err := l.eachAutoBan(func(_ xdp.WeirBucketKey, ban Ban) { bans = append(bans, ban) })
+	err := l.eachAutoBan(func(_ xdp.WeirBucketKey, rule *policy.Rule, ban Ban) {
+		// A ban made under a longer prefix length matches no packet now.
+		if enforces(*rule) && ban.Prefix == ban.Prefix.Masked() {
+			ban.Reason = "over its limit for " + policy.FormatDuration(rule.Ban.After)
+			bans = append(bans, ban)
+		}
+	})
 	sortBans(bans)
 	return bans, err
 }
 
-func (l *Limiter) eachAutoBan(visit func(xdp.WeirBucketKey, Ban)) error {
+// eachAutoBan visits the automatic bans that have not expired. That includes those that the policy
+// suspends, which a later one would bring back.
+func (l *Limiter) eachAutoBan(visit func(xdp.WeirBucketKey, *policy.Rule, Ban)) error {
 	rules := map[uint32]*policy.Rule{}
 	for _, rule := range compile.Rules(l.manifest.Policy) {
-		if rule.Ban != nil && !rule.Observe && !l.manifest.Observe {
-			rules[l.manifest.Layout.Rule(rule.Name).ID] = rule
-		}
-	}
-	if len(rules) == 0 {
-		return nil
+		rules[l.manifest.Layout.Rule(rule.Name).ID] = rule
 	}
 	now := l.now()
 	return eachEntry(l.maps[xdp.WeirMapOffenders], func(keys []xdp.WeirBucketKey, offenders []xdp.WeirOffender) error {
@@ -141,11 +150,10 @@ func (l *Limiter) eachAutoBan(visit func(xdp.WeirBucketKey, Ban)) error {
 			if rule == nil || offenders[i].BannedUntil <= xdp.Word(now.kernel) {
 				continue
 			}
-			visit(key, Ban{
+			visit(key, rule, Ban{
 				Prefix: netip.PrefixFrom(key.Address.Addr(family), compile.Levels(rule)[0].PrefixLength(family)),
 				Since:  now.wallTime(xdp.Duration(offenders[i].RefusedAt)),
 				Until:  now.wallTime(xdp.Duration(offenders[i].BannedUntil)),
-				Reason: "over its limit for " + policy.FormatDuration(rule.Ban.After),
 				Rule:   rule.Name,
 			})
 		}
@@ -158,9 +166,9 @@ func (l *Limiter) pardon(prefixes []netip.Prefix, lifted []bool) error {
 	wanted := policy.SetOf(prefixes...)
 	var keys []xdp.WeirBucketKey
 	var pardoned []netip.Prefix
-	err := l.eachAutoBan(func(key xdp.WeirBucketKey, ban Ban) {
-		if wanted.Overlaps(ban.Prefix) {
-			keys, pardoned = append(keys, key), append(pardoned, ban.Prefix)
+	err := l.eachAutoBan(func(key xdp.WeirBucketKey, _ *policy.Rule, ban Ban) {
+		if prefix := ban.Prefix.Masked(); wanted.Overlaps(prefix) {
+			keys, pardoned = append(keys, key), append(pardoned, prefix)
 		}
 	})
 	if err != nil || len(keys) == 0 {

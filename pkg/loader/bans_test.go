@@ -133,3 +133,28 @@ func TestAutomaticBansBelongToOneRule(t *testing.T) {
 	s.now += time.Second
 	s.expectBurst("after unban", ssh, 5, 5)
 }
+
+func TestAutomaticBansThatAPolicySuspends(t *testing.T) {
+	const banning = "rules: [{name: all, per_source: {rate: 10/s}, ban: {after: 1s, for: 1h}}]"
+	for name, suspending := range map[string]string{
+		"by observing":        "rules: [{name: all, per_source: {rate: 10/s}, ban: {after: 1s, for: 1h}, observe: true}]",
+		"by dropping the key": "rules: [{name: all, per_source: {rate: 10/s}}]",
+		"by a wider prefix":   "rules: [{name: all, per_source: {rate: 10/s, ipv4_prefix: 24}, ban: {after: 1s, for: 1h}}]",
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := simulate(t, banning)
+			s.play(3*time.Second, one(alice, 100), one(bob, 100))
+			s.apply(suspending)
+			if bans, err := s.AutoBans(); err != nil || len(bans) != 0 {
+				t.Errorf("listed as in force: %+v, %v", bans, err)
+			}
+			if lifted, err := s.Unban(testbed.Only(alice)); err != nil || !lifted[0] {
+				t.Errorf("lifted %v, %v", lifted, err)
+			}
+			s.now += time.Minute
+			s.apply(banning)
+			s.expectBurst("unbanned meanwhile", from(alice), 5, 5)
+			s.expectBurst("still banned", from(bob), 5, 0)
+		})
+	}
+}
