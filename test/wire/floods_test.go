@@ -60,7 +60,12 @@ func (s *service) withstand(what string, sources testbed.Sources, total bucket) 
 	s.t.Helper()
 	const duration = 3 * time.Second
 	before := s.received(s.regulars) + s.received(testbed.Others)
-	all := testbed.Merge(s.carry(what, duration, 0.999, s.flood(sources, duration))...)
+	floods := []testbed.Stream{s.flood(sources, duration)}
+	if total.rate > twentyThousand.rate {
+		// One slow core cannot outrun such a total, since it also delivers all that passes.
+		floods = onTwoCPUs(floods[0])
+	}
+	all := testbed.Merge(s.carry(what, duration, 0.999, floods...)...)
 	wantHeld(s.t, what+", everything", s.received(s.regulars)+s.received(testbed.Others)-before, total, all)
 }
 
@@ -82,7 +87,7 @@ func TestRegularsOutliveAForgedFloodAndNewcomersGetIn(t *testing.T) {
 func TestRegularsOutliveAPoolOfReflectors(t *testing.T) {
 	larger := bucket{rate: 200_000, burst: 200_000}
 	t.Run("that pauses", func(t *testing.T) {
-		bothFamilies(t, func(t *testing.T, f family) {
+		eachFamily(t, func(t *testing.T, f family) {
 			s, pool := newService(t, f, withTotal(twentyThousand, "")), testbed.Pool(f.forged, 7000)
 			s.withstand("at first", pool, twentyThousand)
 			s.carry("in the pause", 2*time.Second, 0.999)
@@ -93,7 +98,7 @@ func TestRegularsOutliveAPoolOfReflectors(t *testing.T) {
 	})
 	// Here the pool has been seen many times before the first refusal.
 	t.Run("that is slow to drain the total", func(t *testing.T) {
-		bothFamilies(t, func(t *testing.T, f family) {
+		eachFamily(t, func(t *testing.T, f family) {
 			newService(t, f, withTotal(larger, "")).withstand("with a total of 200k/s", testbed.Pool(f.forged, 7000), larger)
 		})
 	})
