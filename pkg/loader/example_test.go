@@ -13,6 +13,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	flag.StringVar(loader.SimulationSecret, "secret", *loader.SimulationSecret, "seeds the hashes of simulations; random if empty")
 	if os.Geteuid() != 0 {
 		_ = flag.Set("test.skip", "^Example") // an example cannot skip itself
 	}

@@ -13,6 +13,9 @@ import (
 	"github.com/weir-xdp/weir/pkg/loader/internal/compile"
 )
 
+// simulationSecret puts a source in the same table lines in every simulation. Tests may vary it.
+var simulationSecret = "simulation"
+
 // describeHost reads the facts about this machine and network namespace that a program is built on.
 func describeHost(kernelTypes *btf.Cache) (compile.Host, error) {
 	var host compile.Host
@@ -30,6 +33,7 @@ func describeHost(kernelTypes *btf.Cache) (compile.Host, error) {
 		return host, fmt.Errorf("read the ephemeral port range: %w", err)
 	}
 	if kernelTypes == nil {
+		host.Secret = simulationSecret
 		return host, nil // a simulation must not depend on which CPU runs it
 	}
 	host.Conntrack = offersConntrack(kernelTypes)

@@ -15,7 +15,8 @@ type Host struct {
 	Tick      time.Duration // of the coarse clock
 	Ephemeral policy.Span   // local ports of outgoing connections
 	Conntrack bool
-	CPUs      int // 0 if no CPU may hold tokens in advance
+	CPUs      int    // 0 if no CPU may hold tokens in advance
+	Secret    string // seeds the hashes of a new limiter; random if empty
 }
 
 // Tables is everything that one policy puts into the kernel.
@@ -47,7 +48,7 @@ func Compile(p *policy.Policy, observe bool, host Host, running *Running) *Table
 		setIndex:  map[xdp.WeirRuleSet]uint32{},
 	}
 	if running == nil {
-		running = &Running{Layout: newLayout()}
+		running = &Running{Layout: newLayout(host.Secret)}
 	}
 	t.Layout = running.Layout.successor()
 	for index, rule := range Rules(p) {

@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
@@ -42,7 +43,7 @@ func (l *Layout) Rule(name string) *RuleLayout {
 	return nil
 }
 
-func newLayout() *Layout { return &Layout{Secret: []byte(rand.Text())} }
+func newLayout(secret string) *Layout { return &Layout{Secret: []byte(cmp.Or(secret, rand.Text()))} }
 
 func (l *Layout) successor() *Layout { return &Layout{Secret: l.Secret, LastID: l.LastID} }
 
