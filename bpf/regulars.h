@@ -144,13 +144,24 @@ GLOBAL __u64 way_to_give(const struct regular_line *line, __u32 now, __u32 calm,
 		oldest = lesser(oldest, rank | known << 40);
 		idlest = lesser(idlest, rank | (known ^ 1) << 40);
 	}
-	/* Clients that take turns would push each other out of the ways for learning for ever.
-	 * Unlike a scan's addresses they come back, and that earns one more way.
-	 */
-	if (calm && (idlest >> 3) + IDLE_AFTER < now &&
-	    (learning < WAYS_FOR_LEARNING || has_come_back(NULL, identity, true)))
+	bool has_idle = (idlest >> 3) + IDLE_AFTER < now;
+
+	if (calm && has_idle && learning < WAYS_FOR_LEARNING)
 		return idlest % REGULAR_WAYS;
-	return learning ? oldest % REGULAR_WAYS : REGULAR_WAYS;
+	if (!learning)
+		return REGULAR_WAYS;
+	/* Clients that take turns would push each other out for ever. Unlike a scan's addresses
+	 * they come back. One that does takes an idle regular's way, or else sits out every other
+	 * turn.
+	 */
+	if (calm && (has_idle || (oldest >> 3) + IDLE_AFTER >= now) &&
+	    has_come_back(NULL, identity, true)) {
+		if (has_idle)
+			return idlest % REGULAR_WAYS;
+		if (mix(identity + now, settings.multiplier[0]) >> 63)
+			return REGULAR_WAYS;
+	}
+	return oldest % REGULAR_WAYS;
 }
 
 /* What a packet that has passed may teach. Only a calm rule gives up an idle regular for it. */

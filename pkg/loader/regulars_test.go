@@ -115,9 +115,16 @@ func TestClientsThatTakeTurnsDoNotKeepEachOtherOut(t *testing.T) {
 		s, _ := withIdleRegulars(t)
 		regulars := clients(2000, 1/period.Seconds()) // four or more in some 35 lines
 		s.play(5*period, regulars)
-		// Now and then a seed puts more of them in one line than it can hold.
-		within(t, "regulars among clients that send every "+period.String(), s.countRegulars(regulars, 2000), 1990, 2000)
+		within(t, "regulars among clients that send every "+period.String(), s.countRegulars(regulars, 2000), 1997, 2000)
 	}
+}
+
+func TestALineWithTooManyClientsLearnsAllThatFit(t *testing.T) {
+	long(t)
+	s := simulate(t, withTotal+"tables: {regulars: 16k}")
+	regulars := clients(12_000, 1) // one in twenty is a ninth or later in its line
+	s.play(20*time.Second, regulars)
+	within(t, "share that is regular", s.countRegulars(regulars, 12_000)/12_000, 0.93, 0.97)
 }
 
 func TestAScanLeavesIdleRegularsTheirPlaces(t *testing.T) {
