@@ -13,6 +13,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -59,12 +60,15 @@ With no command, weir shows its status.`
 	return root
 }
 
-// Main runs a command line and returns its exit status. SIGINT or SIGTERM cancels the command's
-// context, and a second one ends the process.
+// signalEcho is how long a repeated signal counts as the same one. timeout(1) sends each twice, to
+// the command and then to its group.
+const signalEcho = 500 * time.Millisecond
+
+// Main runs the process's command line and returns its exit status. SIGINT or SIGTERM cancels the
+// command's context, and a later one ends the process.
 func Main(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	context.AfterFunc(ctx, stop)
+	context.AfterFunc(ctx, func() { time.AfterFunc(signalEcho, stop) })
 
 	root := Root()
 	root.SetArgs(append([]string{}, args...)) // cobra takes nil to mean os.Args

@@ -232,3 +232,28 @@ func TestListeningStopsWhenItsCommandIsKilled(t *testing.T) {
 	}
 	mentions(t, weir.Must("capture", "-w", "-", "--for", "100ms").Stderr, "\n0 packets captured, 0 lost")
 }
+
+func TestALaterInterruptEndsACaptureThatNobodyReads(t *testing.T) {
+	t.Parallel()
+	pair, weir := protected(t, strict)
+	unread, output, err := os.Pipe()
+	kerneltest.Must(t, err)
+	defer unread.Close()
+	cmd := weir.Command("capture", "-w", "-")
+	cmd.Stdout = output
+	capture := start(t, cmd, "capturing")
+	kerneltest.Must(t, output.Close())
+	drops := burst("198.18.0.1", 80, 500) // more than a pipe holds
+	drops.Frame.Size, drops.Rate = 1500, 500
+	kerneltest.Run(t, pair, drops)
+
+	ended := make(chan weirtest.Result, 1)
+	go func() { ended <- capture.wait() }()
+	kerneltest.Eventually(t, "the capture to end", func() bool {
+		_ = capture.Process.Signal(os.Interrupt) // it may have ended
+		return len(ended) > 0
+	})
+	if result := <-ended; result.Status != -1 {
+		t.Errorf("it was not ended by the signal: %s", result)
+	}
+}

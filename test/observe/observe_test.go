@@ -99,11 +99,14 @@ func (r *running) wait() weirtest.Result {
 	return weirtest.Result{Stdout: r.stdout.String(), Stderr: rest, Status: r.ProcessState.ExitCode()}
 }
 
+// interrupt repeats its signal at once, as timeout(1) does.
 func (r *running) interrupt(tb testing.TB) weirtest.Result {
 	tb.Helper()
 	if err := r.Process.Signal(os.Interrupt); err != nil {
 		tb.Fatal(err)
 	}
+	time.Sleep(time.Millisecond)
+	_ = r.Process.Signal(os.Interrupt) // it may have ended
 	result := r.wait()
 	if result.Status != 0 {
 		tb.Fatalf("after Ctrl-C: %s", result)
