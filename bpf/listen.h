@@ -35,8 +35,9 @@ GLOBAL int count_talker(const struct packet *packet, __u32 index, __u32 subnet, 
 		return 0;
 	}
 
-	__u64 hash = hash_of(&source, rule->seed + subnet);
-	__u64 *tag = entry(&talker_tags, hash >> 48);
+	/* If a source shared a place with its own subnet, each would always erase the other. */
+	__u64 hash = hash_of(&source, rule->seed);
+	__u64 *tag = entry(&talker_tags, hash >> 49 << 1 | !!subnet);
 
 	if (tag && *tag == hash) {
 		struct talker fresh = {.since = packet->now, .offered = count};
