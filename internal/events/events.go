@@ -2,7 +2,6 @@
 package events
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -170,7 +169,7 @@ func (w *Watcher) noteBans(limiter Limiter) error {
 		if !ban.Until.IsZero() {
 			after[i].until = ban.Until.UnixNano()
 		}
-		for len(before) > 0 && cmp.Or(before[0].prefix.Addr().Compare(ban.Prefix.Addr()), before[0].prefix.Bits()-ban.Prefix.Bits()) < 0 {
+		for len(before) > 0 && loader.ComparePrefixes(before[0].prefix, ban.Prefix) < 0 {
 			lift()
 		}
 		known := len(before) > 0 && before[0] == after[i]
